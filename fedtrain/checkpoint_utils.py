@@ -3,15 +3,14 @@
 import os
 from typing import Any
 
-from fedtrain import saved_models
 from fedtrain.checkpoint import format
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import ForeignCheckpointError
-from fedtrain.checkpoint.folder import open_folder, split_location
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
-from fedtrain.compat import templates
-from fedtrain.errors import UsageError
+from fedtrain.compat import saved_models, templates
+from fedtrain.core.errors import UsageError
+from fedtrain.storage.folder import open_folder, split_location
 
 __all__ = ["get_serial_number", "latest_checkpoint", "load", "save"]
 

@@ -6,20 +6,21 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fedtrain import loop, saved_models
-from fedtrain.checkpoint import format, nest
+from fedtrain.checkpoint import format
 from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, ForeignCheckpointError
-from fedtrain.checkpoint.folder import open_folder, split_location
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX, CheckpointSettings
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.checkpoint_utils import Path
-from fedtrain.compat import templates
-from fedtrain.errors import UsageError
-from fedtrain.saved_models import HOOK_NAME
-from fedtrain.settings import OnChange
-from fedtrain.state import ServerState
+from fedtrain.compat import saved_models, templates
+from fedtrain.compat.saved_models import HOOK_NAME
+from fedtrain.core import nest
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange
+from fedtrain.core.state import ServerState
+from fedtrain.loop import rounds as loop
+from fedtrain.storage.folder import open_folder, split_location
 
 __all__ = [
     "CHECKPOINT_PREFIX",
@@ -74,7 +75,7 @@ def federated_averaging_training_loop(
     Returns:
       The last state, with `model.trainable`, `model.non_trainable` and `optimizer_state`.
     """
-    from fedtrain.compat.legacy_process import build_legacy_process
+    from fedtrain.assembly.legacy_process import build_legacy_process
 
     root = _given_or_flag(root_output_dir, "root_output_dir", None)
     name = _given_or_flag(exp_name, "exp_name", None)

@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def tensorflow():
     """TensorFlow, started as the command line starts it."""
-    from fedtrain.engine.runtime import start_tensorflow
+    from fedtrain.backends.tensorflow.backend import start_tensorflow
 
     start_tensorflow()
     import tensorflow

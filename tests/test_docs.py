@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from fedtrain.cli import config, flags
+from fedtrain.assembly import config
+from fedtrain.cli import flags
 from fedtrain.cli.main import SUBCOMMANDS
 from tests.support import REPO, run_cli
 

@@ -20,9 +20,9 @@ import numpy as np
 import fedtrain
 from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import open_folder
 from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
+from fedtrain.storage.folder import open_folder
 
 ARRAYS = 64
 

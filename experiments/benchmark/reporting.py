@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.benchmark.environments import default_cache
-from fedtrain.engine import runtime
+from fedtrain.backends.tensorflow import backend as runtime
 
 
 def add_subset_option(parser: argparse.ArgumentParser, name: str, known: Collection[str]) -> None:

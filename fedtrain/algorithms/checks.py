@@ -5,9 +5,9 @@ import math
 import numbers
 from typing import TYPE_CHECKING
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
-from fedtrain.errors import UsageError
-from fedtrain.optimizers import choosing
+from fedtrain.optimizers import catalog as choosing
 
 if TYPE_CHECKING:
     from fedtrain.algorithms.settings import TrainingSettings

@@ -10,12 +10,12 @@ from fedtrain.algorithms.aggregators.base import Mean
 from fedtrain.algorithms.aggregators.chain import Chain, States
 from fedtrain.algorithms.checks import refuse_extras
 from fedtrain.algorithms.fedavg import ClientUpdate, FedAvg, Participant
-from fedtrain.checkpoint.nest import children
-from fedtrain.engine.work import Contribution, LocalClient
-from fedtrain.errors import UsageError
-from fedtrain.optimizers.norms import all_finite
-from fedtrain.randomness import derive_seed
-from fedtrain.state import Arrays
+from fedtrain.algorithms.work import Contribution, LocalClient
+from fedtrain.core.arrays import all_finite
+from fedtrain.core.errors import UsageError
+from fedtrain.core.nest import children
+from fedtrain.core.randomness import derive_seed
+from fedtrain.core.state import Arrays
 
 DELTA = "delta"  # The engine's name for the update.
 EXTRA = "extra/"

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedtrain.engine.work import Training
-from fedtrain.state import Arrays
+from fedtrain.algorithms.work import Training
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.algorithms.fedavg import ClientUpdate, FedAvg, Participant
-from fedtrain.engine.work import Tensors
+from fedtrain.algorithms.work import Tensors
 
 
 @dataclasses.dataclass(frozen=True)

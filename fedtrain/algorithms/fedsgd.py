@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from fedtrain.algorithms.fedavg import ClientUpdate, FedAvg, Participant
-from fedtrain.optimizers.norms import clip_by_norm
+from fedtrain.core.arrays import clip_by_norm
 
 
 @dataclasses.dataclass(frozen=True)

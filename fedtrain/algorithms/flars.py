@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from fedtrain.algorithms.fedavg import ClientUpdate, FedAvg, Participant
-from fedtrain.state import Arrays
+from fedtrain.core.state import Arrays
 
 GRADIENT_NORMS = "gradient_norms"
 

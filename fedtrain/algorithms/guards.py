@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Sequence
 
+from fedtrain.algorithms.work import RoundResult
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
-from fedtrain.engine.work import RoundResult
-from fedtrain.errors import UsageError
-from fedtrain.state import ModelWeights
 
 
 def refuse_repeats(cohort: Sequence[Client]) -> None:

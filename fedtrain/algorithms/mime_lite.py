@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from fedtrain.algorithms.fedavg import Aggregate, ClientUpdate, FedAvg, Participant
-from fedtrain.engine.work import StatelessOptimizer
-from fedtrain.state import Arrays
+from fedtrain.algorithms.work import StatelessOptimizer
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

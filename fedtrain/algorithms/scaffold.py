@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from fedtrain.algorithms.fedavg import Aggregate, ClientUpdate, FedAvg, Participant
-from fedtrain.engine.work import Tensors
-from fedtrain.state import Arrays
+from fedtrain.algorithms.work import Tensors
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

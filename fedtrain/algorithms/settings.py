@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, Literal, cast
 
 from fedtrain.algorithms import checks
-from fedtrain.errors import UsageError
-from fedtrain.optimizers import choosing, schedules
-from fedtrain.settings import OnChange, setting
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange, setting
+from fedtrain.optimizers import catalog as choosing
+from fedtrain.optimizers import schedules
 
 Weighting = Literal["examples", "tokens", "uniform"]
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from fedtrain.checkpoint import nest
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import IncompatibleCheckpointError
-from fedtrain.settings import OnChange
-from fedtrain.state import ServerState
+from fedtrain.core import nest
+from fedtrain.core.messages import as_list
+from fedtrain.core.settings import OnChange
+from fedtrain.core.state import ServerState
 
 # Each setting's value, and what a change to it means.
 Config = Mapping[str, tuple[Any, OnChange]]
@@ -116,12 +117,6 @@ def _refitted(state: ServerState, saved: Checkpoint, fresh: Checkpoint) -> Serve
 
 def _under(start: str, layout: Mapping[str, str]) -> dict[str, str]:
     return {path: leaf for path, leaf in layout.items() if path.startswith(start)}
-
-
-def as_list(lines: Sequence[str], limit: int = 8) -> str:
-    """Formats lines for the middle of an error message."""
-    shown = [*lines[:limit], f"and {len(lines) - limit} more"] if len(lines) > limit else lines
-    return "".join(f"\n  {line}" for line in shown)
 
 
 def _same(one: Any, other: Any) -> bool:

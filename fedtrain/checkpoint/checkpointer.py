@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from fedtrain import saved_models
 from fedtrain.checkpoint import changes, reading, recovery
 from fedtrain.checkpoint.array_file import Workspace
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import RunFolder
 from fedtrain.checkpoint.format import Snapshot
-from fedtrain.checkpoint.lock import acquire_lock
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.store import CheckpointStore
-from fedtrain.errors import FedtrainError
+from fedtrain.compat import saved_models
+from fedtrain.core.errors import FedtrainError
+from fedtrain.storage.folder import RunFolder
+from fedtrain.storage.lock import acquire_lock
 
 _logger = logging.getLogger(__name__)
 

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.checkpoint import frames, nest
-from fedtrain.errors import UsageError
-from fedtrain.state import ModelWeights, ServerState
+from fedtrain.checkpoint import frames
+from fedtrain.core import nest
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ModelWeights, ServerState
 
 _OWN_RECORDS = {"ModelWeights": ModelWeights, "ServerState": ServerState}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

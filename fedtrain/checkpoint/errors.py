@@ -1,6 +1,6 @@
 """What can be wrong with a checkpoint. Recovery treats each kind differently."""
 
-from fedtrain.errors import FedtrainError, UsageError
+from fedtrain.core.errors import FedtrainError, UsageError
 
 
 class CorruptCheckpointError(FedtrainError, OSError):
@@ -15,10 +15,6 @@ class StrayEntryError(CorruptCheckpointError):
     """Named like a checkpoint and not a sound one, but not provably ours to delete."""
 
 
-class StorageError(FedtrainError, OSError):
-    """The disk or the store failed or refused. This says nothing about what it holds."""
-
-
 class IncompatibleCheckpointError(UsageError):
     """Undamaged, but not one that this run or this release can use."""
 
@@ -29,7 +25,3 @@ class ForeignCheckpointError(IncompatibleCheckpointError):
 
 class NoCheckpointError(UsageError, FileNotFoundError):
     """There is no such run or checkpoint."""
-
-
-class RunLockedError(FedtrainError):
-    """Another job is using the run folder."""

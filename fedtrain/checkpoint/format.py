@@ -1,10 +1,8 @@
 """One checkpoint folder: how it is written, judged and read. See docs/checkpoint-format.md."""
 
 import dataclasses
-import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from fedtrain.checkpoint import array_file, codec, manifest
 from fedtrain.checkpoint.contents import Checkpoint
@@ -13,16 +11,15 @@ from fedtrain.checkpoint.errors import (
     ForeignCheckpointError,
     IncompatibleCheckpointError,
     NoCheckpointError,
-    StorageError,
     StrayEntryError,
 )
-from fedtrain.checkpoint.folder import Content, Entry, RunFolder
 from fedtrain.checkpoint.history import History
-from fedtrain.errors import FedtrainError, UsageError
+from fedtrain.core.errors import StorageError, UsageError
+from fedtrain.core.retries import with_retries
+from fedtrain.storage.folder import Content, Entry, RunFolder
 
 ARRAYS = "arrays.safetensors"
 HISTORY = "history.jsonl"
-RETRY_DELAYS_SECS = (0.2, 0.4, 0.8, 1.6, 3.2)
 
 _OWN_FILES = (manifest.NAME, ARRAYS, HISTORY)
 _LITTER = (".nfs", ".DS_Store", "._", "Thumbs.db")  # Left by file systems and file browsers.
@@ -47,9 +44,6 @@ _FIELDS: dict[str, Any] = {
     "hook_results": dict,
     "assets": object,
 }
-
-_logger = logging.getLogger(__name__)
-_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,24 +103,6 @@ def other_files(entries: Iterable[str]) -> list[str]:
     return sorted(
         name for name in entries if name not in _OWN_FILES and not name.startswith(_LITTER)
     )
-
-
-def with_retries(action: Callable[[], _Result], path: str) -> _Result:
-    """Retries a read that fails for a reason that may pass."""
-    delays = iter(RETRY_DELAYS_SECS)
-    while True:
-        try:
-            return action()
-        except FedtrainError:
-            raise
-        except OSError as error:
-            if (delay := next(delays, None)) is None:
-                raise StorageError(
-                    f"Could not read {path}: {error}. Nothing was deleted. Check the permissions "
-                    "and the mount or connection, then run the same command again."
-                ) from error
-            _logger.warning("Could not read %s (%s); trying again in %g s.", path, error, delay)
-            time.sleep(delay)
 
 
 def read(folder: RunFolder, name: str, round_num: int | None = None) -> Checkpoint:

@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Any
 
-from fedtrain.checkpoint import format, lock, manifest, reading
+from fedtrain.checkpoint import format, manifest, reading
 from fedtrain.checkpoint.errors import (
     CorruptCheckpointError,
     ForeignCheckpointError,
     IncompatibleCheckpointError,
     NoCheckpointError,
-    StorageError,
 )
-from fedtrain.checkpoint.folder import RunFolder, split_location
 from fedtrain.checkpoint.history import History, Row
 from fedtrain.checkpoint.recovery import find_newest_sound
+from fedtrain.core.errors import StorageError
+from fedtrain.storage import lock
+from fedtrain.storage.folder import RunFolder, split_location
 
 
 @dataclasses.dataclass(frozen=True)

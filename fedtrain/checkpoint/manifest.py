@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheckpointError
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
 
 NAME = "manifest.json"
 FORMAT = 1

@@ -6,11 +6,12 @@ import re
 from fedtrain.checkpoint import format, manifest
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, NoCheckpointError
-from fedtrain.checkpoint.folder import Location, RunFolder, open_folder, split_location
 from fedtrain.checkpoint.recovery import find_newest_sound
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
-from fedtrain.errors import FedtrainError
+from fedtrain.core.errors import FedtrainError
+from fedtrain.core.retries import with_retries
+from fedtrain.storage.folder import Location, RunFolder, open_folder, split_location
 
 _logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def find_checkpoint(location: Location, *, prefix: str | None = None) -> Checkpo
 
 def is_checkpoint(folder: RunFolder) -> bool:
     """Whether this is one checkpoint's folder rather than a run's."""
-    entries = format.with_retries(folder.list, str(folder))
+    entries = with_retries(folder.list, str(folder))
     return format.ARRAYS in entries or (manifest.NAME in entries and format.HISTORY in entries)
 
 
@@ -64,7 +65,7 @@ def open_store(folder: RunFolder, prefix: str | None = None) -> CheckpointStore:
 
 
 def no_run_error(folder: RunFolder) -> NoCheckpointError:
-    entries = format.with_retries(folder.list, str(folder))
+    entries = with_retries(folder.list, str(folder))
     if not entries:
         return NoCheckpointError(f"There is no run at {folder}: it is missing or empty.")
     below = [name for name in sorted(entries)[:20] if "results.csv" in folder.list(name)]
@@ -76,7 +77,7 @@ def no_run_error(folder: RunFolder) -> NoCheckpointError:
 
 def _detect_prefix(folder: RunFolder) -> str:
     """Returns the prefix of the checkpoints that still have the names they were saved under."""
-    entries = format.with_retries(folder.list, str(folder))
+    entries = with_retries(folder.list, str(folder))
     numbered = [name for name in sorted(entries, reverse=True) if re.search(r"[0-9]\Z", name)]
     if all(round_in_name(name, DEFAULT_PREFIX) is not None for name in numbered):
         return DEFAULT_PREFIX

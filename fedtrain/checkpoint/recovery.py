@@ -12,12 +12,11 @@ from fedtrain.checkpoint.errors import (
     CorruptCheckpointError,
     ForeignCheckpointError,
     NoCheckpointError,
-    StorageError,
     StrayEntryError,
 )
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.store import CheckpointStore
-from fedtrain.errors import FedtrainError
+from fedtrain.core.errors import FedtrainError, StorageError
 
 # Given the path and the round of another program's checkpoint, reads it, or returns None if the
 # format is unknown.

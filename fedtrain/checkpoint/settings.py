@@ -4,8 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange, setting
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange, setting
 
 DEFAULT_PREFIX = "ckpt_"
 WARM_START_PARTS = ("optimizer", "schedule", "metrics")

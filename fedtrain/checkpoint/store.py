@@ -7,8 +7,9 @@ from collections.abc import Callable
 from fedtrain.checkpoint import format, manifest
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheckpointError
-from fedtrain.checkpoint.folder import RunFolder
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
+from fedtrain.core.retries import with_retries
+from fedtrain.storage.folder import RunFolder
 
 _logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class CheckpointStore:
 
     def names(self) -> list[tuple[int, str]]:
         """Returns each (round, name), oldest first, judging by names alone."""
-        entries = format.with_retries(self.folder.list, str(self.folder))
+        entries = with_retries(self.folder.list, str(self.folder))
         rounds = {name: round_in_name(name, self.prefix) for name in entries}
         return sorted((number, name) for name, number in rounds.items() if number is not None)
 

@@ -3,14 +3,16 @@
 import contextlib
 from typing import Any
 
-from fedtrain import baselines, process, tff_support
-from fedtrain.cli.config import Config
+from fedtrain.algorithms import baselines
+from fedtrain.assembly import process
+from fedtrain.assembly.config import Config
+from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.compat.tff import support as tff_support
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import FederatedData
-from fedtrain.engine import runtime
-from fedtrain.engine.building import is_keras_2
-from fedtrain.engine.settings import EngineSettings
-from fedtrain.errors import UsageError
-from fedtrain.models.loading import ModelFn
+from fedtrain.engines.settings import EngineSettings
+from fedtrain.models.building import is_keras_2
+from fedtrain.models.model_fn import ModelFn
 
 
 def start_tensorflow_for(settings: EngineSettings) -> None:
@@ -36,7 +38,7 @@ def assemble(
     training, seed, workers = config.training, config.run.seed, config.engine.workers
     built: Any
     if config.engine.engine == "tff":
-        from fedtrain.tff_process import build_tff_process
+        from fedtrain.compat.tff.process import build_tff_process
 
         built = build_tff_process(training, model_fn, data.train, seed=seed, workers=workers)
         stack.callback(built.close)
@@ -45,11 +47,11 @@ def assemble(
     setup = process.client_setup(training, model_fn, seed)
     engine: Any
     if config.engine.engine == "ray":
-        from fedtrain.engine.ray_engine import RayEngine
+        from fedtrain.engines.ray.engine import RayEngine
 
         engine = RayEngine(setup, config.engine.ray_address, workers)
     else:
-        from fedtrain.engine.local import LocalEngine
+        from fedtrain.engines.threads import LocalEngine
 
         engine = LocalEngine(setup, workers)
     stack.callback(engine.close)

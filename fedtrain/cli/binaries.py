@@ -8,10 +8,11 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from fedtrain.cli import config, flags
-from fedtrain.cli.console import exit_status_of, logging_to_console
-from fedtrain.errors import UsageError
-from fedtrain.state import ServerState
+from fedtrain.assembly import config
+from fedtrain.cli import flags
+from fedtrain.core.console import exit_status_of, logging_to_console
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ServerState
 
 _defaults: dict[str, Any] = {}
 
@@ -24,7 +25,7 @@ def train(**settings: Any) -> ServerState:
         model; `hooks` takes a list of hooks; and `data` and `test_data` take whatever
         `fedtrain.federated_data` does, such as a DataFrame or arrays.
     """
-    from fedtrain.cli.training import Objects, run_training
+    from fedtrain.assembly.training import Objects, run_training
 
     objects: dict[str, Any] = {}
     for name in ("model", "data", "test_data"):

@@ -6,17 +6,17 @@ import math
 import sys
 from collections.abc import Sequence
 
+from fedtrain.assembly.config import FROM_PYTHON
+from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
 from fedtrain.cli import flags
-from fedtrain.cli.config import FROM_PYTHON
 from fedtrain.cli.status import OutputSettings, print_json
-from fedtrain.cli.trained import ModelChoice, ReadingSettings, TrainedModel
-from fedtrain.csv_text import csv_line
+from fedtrain.core.csv_text import csv_line
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import setting
 from fedtrain.data import inference
 from fedtrain.data.clients import Client
 from fedtrain.data.loading import load_data
-from fedtrain.errors import UsageError
 from fedtrain.evaluation.tally import Scores
-from fedtrain.settings import setting
 
 USAGE = """fedtrain evaluate RUN [DATA] [--flag=value ...]
 

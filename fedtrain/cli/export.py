@@ -5,12 +5,12 @@ import json
 import tempfile
 from pathlib import Path
 
-from fedtrain.checkpoint.folder import RunFolder, open_folder, split_location
+from fedtrain.assembly.trained import ModelChoice, TrainedModel
 from fedtrain.cli import flags
-from fedtrain.cli.trained import ModelChoice, TrainedModel
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import setting
 from fedtrain.models import saving
-from fedtrain.settings import setting
+from fedtrain.storage.folder import RunFolder, open_folder, split_location
 
 USAGE = """fedtrain export RUN [--round=latest|best|N] [--output=PATH] [--flag=value ...]
 

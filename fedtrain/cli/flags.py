@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from absl import flags
 
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange
-from fedtrain.suggestions import did_you_mean
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import did_you_mean
+from fedtrain.core.settings import OnChange
 
 Settings = TypeVar("Settings")
 

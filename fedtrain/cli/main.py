@@ -5,9 +5,9 @@ import sys
 from typing import NoReturn
 
 from fedtrain import __version__
-from fedtrain.cli.console import exit_status_of
-from fedtrain.errors import UsageError
-from fedtrain.suggestions import did_you_mean
+from fedtrain.core.console import exit_status_of
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import did_you_mean
 
 # Each is `main(argv) -> int` in the module of that name beside this one, imported when called.
 SUBCOMMANDS = {

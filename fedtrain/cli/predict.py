@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
 from fedtrain.cli import flags
-from fedtrain.cli.trained import ModelChoice, ReadingSettings, TrainedModel
-from fedtrain.csv_text import csv_line
+from fedtrain.core.csv_text import csv_line
+from fedtrain.core.errors import UsageError
 from fedtrain.data import inference
 from fedtrain.data.clients import Task
-from fedtrain.errors import UsageError
-from fedtrain.evaluation.batching import take_rows
 from fedtrain.evaluation.metrics import class_probabilities
+from fedtrain.evaluation.packing import take_rows
 
 USAGE = """fedtrain predict RUN FILE [--flag=value ...]
 

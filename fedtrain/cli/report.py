@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 
-from fedtrain.checkpoint.folder import open_folder, split_location
 from fedtrain.cli import flags
-from fedtrain.errors import UsageError
-from fedtrain.settings import setting
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import setting
+from fedtrain.storage.folder import open_folder, split_location
 
 USAGE = """fedtrain report RUN... [--flag=value ...]
 

@@ -1,9 +1,10 @@
 """`fedtrain resume`: carries on a run with the settings in its checkpoint."""
 
+from fedtrain.assembly import config
 from fedtrain.checkpoint import reading
-from fedtrain.checkpoint.folder import open_folder, split_location
-from fedtrain.cli import config, flags
-from fedtrain.errors import UsageError
+from fedtrain.cli import flags
+from fedtrain.core.errors import UsageError
+from fedtrain.storage.folder import open_folder, split_location
 
 USAGE = """fedtrain resume RUN [--flag=value ...]
 
@@ -34,7 +35,7 @@ def main(argv: list[str]) -> int:
         )
     place = {"root_output_dir": str(parent), "exp_name": name}
 
-    from fedtrain.cli.training import run_training
+    from fedtrain.assembly.training import run_training
 
     run_training(config.merge(config.repeatable(saved), arguments.given, place))
     return 0

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedtrain.checkpoint import inspection
-from fedtrain.checkpoint.folder import open_folder
 from fedtrain.cli import flags
-from fedtrain.settings import setting
+from fedtrain.core.settings import setting
+from fedtrain.storage.folder import open_folder
 
 USAGE = """fedtrain status RUN [--json]
 

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
+from fedtrain.assembly import config
 from fedtrain.checkpoint import reading
-from fedtrain.checkpoint.folder import RunFolder, open_folder
-from fedtrain.cli import config, flags
-from fedtrain.errors import UsageError
-from fedtrain.settings import setting
-from fedtrain.signals import Preempted, Preemption
-from fedtrain.sweep import local, plan, worker
-from fedtrain.sweep.worker import Outcome
+from fedtrain.cli import flags
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import setting
+from fedtrain.loop.signals import Preempted, Preemption
+from fedtrain.storage.folder import RunFolder, open_folder
+from fedtrain.sweep import cell_process as worker
+from fedtrain.sweep import on_machine as local
+from fedtrain.sweep import plan
+from fedtrain.sweep.cell_process import Outcome
 
 if TYPE_CHECKING:
-    from fedtrain.cli.sweep_cells import Cell
+    from fedtrain.assembly.sweep_cells import Cell
 
 USAGE = """fedtrain sweep --grid=FLAG=A,B ... [--seeds=0,1,2] [--flag=value ...]
 
@@ -53,7 +56,7 @@ def main(argv: list[str]) -> int:
     started_at = time.monotonic()
     arguments = flags.parse(argv, SweepSettings, *config.SETTINGS, usage=USAGE)
 
-    from fedtrain.cli.sweep_cells import make_cells
+    from fedtrain.assembly.sweep_cells import make_cells
 
     settings, run = arguments.settings(SweepSettings), arguments.settings(config.RunSettings)
     folder = open_folder(run.root_output_dir, run.exp_name or "sweep")
@@ -118,7 +121,7 @@ def _plan_of(cells: Sequence["Cell"]) -> plan.Plan:
 
 def _run_one(folder: RunFolder, cells: Sequence["Cell"], index: int) -> int:
     """Trains in this process, so that the scheduler's signals and logs work as for `train`."""
-    from fedtrain.cli.training import run_training
+    from fedtrain.assembly.training import run_training
 
     if index >= len(cells):
         raise UsageError(f"--cell={index} is past the last. The cells are 0 to {len(cells) - 1}.")
@@ -175,7 +178,8 @@ def _finish(
     folder: RunFolder, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
 ) -> int:
     """Prints the table, then what went wrong. Returns the exit status."""
-    from fedtrain.report import comparison, tables
+    from fedtrain.report import comparison
+    from fedtrain.report import summaries as tables
     from fedtrain.report.runs import load_cells
 
     troubled = {outcome.name for outcome in outcomes if outcome.status}

@@ -1,6 +1,7 @@
 """`fedtrain train`: trains, or carries on where the same command left off."""
 
-from fedtrain.cli import config, flags
+from fedtrain.assembly import config
+from fedtrain.cli import flags
 
 USAGE = """fedtrain train [--flag=value ...]
 
@@ -11,7 +12,7 @@ With no flags it trains on the bundled digits."""
 def main(argv: list[str]) -> int:
     arguments = flags.parse(argv, *config.SETTINGS, usage=USAGE)
 
-    from fedtrain.cli.training import run_training
+    from fedtrain.assembly.training import run_training
 
     run_training(arguments.given)
     return 0

@@ -3,9 +3,9 @@
 import dataclasses
 
 from fedtrain.checkpoint import inspection
-from fedtrain.checkpoint.folder import open_folder
 from fedtrain.cli import flags
 from fedtrain.cli.status import OutputSettings, print_json
+from fedtrain.storage.folder import open_folder
 
 USAGE = """fedtrain verify RUN [--json]
 

@@ -1,1 +1,1 @@
-"""What the 2019 loop and `--engine=tff` are built from."""
+"""Other programs' interfaces: TensorFlow Federated, and the checkpoints of the 2019 code."""

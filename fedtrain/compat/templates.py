@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from fedtrain.checkpoint import nest
-from fedtrain.checkpoint.changes import as_list
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import IncompatibleCheckpointError
+from fedtrain.core import nest
+from fedtrain.core.messages import as_list
 
 # What rounds add to our `ServerState`, wherever in a nest it lies.
 _GROWN = re.compile(r"(^|/)(aggregator_state|algorithm_state/clients)/")

@@ -12,10 +12,10 @@ from typing import IO
 
 import filelock
 
+from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.data import layout, limits
 from fedtrain.data.fingerprints import digest_file
 from fedtrain.data.readers.files import DECOMPRESSION_ERRORS, damaged, open_unpacked
-from fedtrain.errors import FedtrainError, UsageError
 
 _log = logging.getLogger(__name__)
 

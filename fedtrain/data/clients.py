@@ -1,7 +1,7 @@
 """What the rest of fedtrain knows about data: clients, and the task that they pose."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -79,3 +79,26 @@ class FederatedData:
     task: Task
     assets: Mapping[str, Any]  # Vocabulary, label names, scalers: saved in each checkpoint.
     fingerprint: str  # Of the content, not of the path.
+
+
+def map_examples(function: Callable[..., Any], *examples: Any) -> Any:
+    """Applies `function` array by array to inputs, labels or `(x, y)` pairs of one structure."""
+    first = examples[0]
+    if isinstance(first, dict):
+        return {key: map_examples(function, *(each[key] for each in examples)) for key in first}
+    if isinstance(first, tuple | list):
+        return tuple(map_examples(function, *parts) for parts in zip(*examples, strict=True))
+    return None if first is None else function(*examples)
+
+
+def take_rows(examples: Any, rows: Any) -> Any:
+    return map_examples(lambda array: array[rows], examples)
+
+
+def join_rows(*examples: Any) -> Any:
+    """Puts examples end to end. A single set comes back uncopied."""
+    return map_examples(lambda *a: a[0] if len(a) == 1 else np.concatenate(a), *examples)
+
+
+def count_rows(x: Features) -> int:
+    return len(next(iter(x.values())) if isinstance(x, dict) else x)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import ArrayClient, BatchedClient, Client, Examples, Features
 from fedtrain.data.records import array_records
-from fedtrain.errors import UsageError
 
 _INFINITE_CARDINALITY = -1
 

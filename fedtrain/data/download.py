@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from fedtrain.errors import FedtrainError
+from fedtrain.core.errors import FedtrainError
 
 _log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.encoders import arrays, cells, text
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.label_fitting import fit_labels, positive_keys
@@ -14,7 +15,6 @@ from fedtrain.data.preprocessing import InputEncoder, LabelEncoder, Preprocessin
 from fedtrain.data.records import Records, concatenate
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Source
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

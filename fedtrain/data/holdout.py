@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_rng
 from fedtrain.data.names import fold
-from fedtrain.errors import UsageError
-from fedtrain.randomness import derive_rng
 
 PARTS = ("train", "validation", "test")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Client, Features, Task
 from fedtrain.data.encoders.labels import Labels, unlabelled_rows
 from fedtrain.data.encoders.text import Tokens
@@ -17,7 +18,6 @@ from fedtrain.data.records import Records, as_text
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.sources import open_source
 from fedtrain.data.stores import Part, read_whole
-from fedtrain.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)

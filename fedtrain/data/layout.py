@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import listing, natural_order
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import fitting, splitting
 from fedtrain.data.clients import Client, FederatedData
 from fedtrain.data.encoders.cells import with_client_ids
@@ -20,7 +21,6 @@ from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.sources import open_source
 from fedtrain.data.stores import Part, Source, Store, read_whole, sample_of
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

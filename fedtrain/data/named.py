@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import archives
 from fedtrain.data.readers import idx, npz, sqlite
 from fedtrain.data.readers.files import damaged, read_text
 from fedtrain.data.records import Records, array_records
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Source
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ al., "Bayesian Nonparametric Federated Learning of Neural Networks" (2019).
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_rng
 from fedtrain.data.names import natural_order
 from fedtrain.data.records import factorize
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
-from fedtrain.randomness import derive_rng
 
 Groups = dict[str, np.ndarray]  # The indices of each client's examples.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Examples, Features, Task
 from fedtrain.data.encoders.arrays import ArrayInputs
 from fedtrain.data.encoders.finishing import Finishing
@@ -14,7 +15,6 @@ from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.encoders.table import TableInputs
 from fedtrain.data.encoders.text import BagOfWords, Characters, Tags, Tokens, Words
 from fedtrain.data.records import Records
-from fedtrain.errors import UsageError
 
 InputEncoder = ArrayInputs | TableInputs | Characters | Words | BagOfWords
 LabelEncoder = Labels | Tags

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import column_key, listing, suggestion
-from fedtrain.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import archives, layout, named
 from fedtrain.data.fitting import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.layout import DataFile
@@ -28,7 +29,6 @@ from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, concatenate, owned_by
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Part, Source
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ import logging
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.holdout import PARTS, Holdout
 from fedtrain.data.names import listing
@@ -14,7 +15,6 @@ from fedtrain.data.prepared import Grouped, PartOfClient, strata
 from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Mapped, Part, Store
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol, overload
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.records import Records, concatenate, owned_by
-from fedtrain.errors import UsageError
 
 _SAMPLE_BYTES = 64 << 20
 

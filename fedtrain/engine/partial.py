@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.state import Arrays
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass

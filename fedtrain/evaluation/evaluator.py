@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import ArrayClient, Client, Features, Task
-from fedtrain.engine import runtime
-from fedtrain.engine.building import build_model
-from fedtrain.evaluation.batching import Batch, pack
+from fedtrain.evaluation.packing import Batch, pack
 from fedtrain.evaluation.tally import Scores, Tally
-from fedtrain.state import ModelWeights
+from fedtrain.models.building import build_model
 
 if TYPE_CHECKING:
-    from fedtrain.evaluation.compiled import CompiledScoring, Forward
+    from fedtrain.backends.tensorflow.scorer import CompiledScoring, Forward
 
 _MAX_OUTPUTS_PER_BATCH = 2**22
 
@@ -32,7 +32,7 @@ class Evaluator:
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        from fedtrain.engine.fast_layers import accelerate
+        from fedtrain.backends.tensorflow.kernels import accelerate
 
         self._model = build_model(self.model_fn, self.seed)
         accelerate(self._model)
@@ -77,7 +77,7 @@ class Evaluator:
     ) -> Iterator[tuple["CompiledScoring", Batch, "Forward"]]:
         """Yields the batches in order, while threads work a few batches ahead."""
         if self._compiled is None:
-            from fedtrain.evaluation.compiled import CompiledScoring
+            from fedtrain.backends.tensorflow.scorer import CompiledScoring
 
             sample = next(pack(clients, 1), None)
             if sample is None:

@@ -3,17 +3,17 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from fedtrain.baselines import train_locally
+from fedtrain.algorithms.baselines import train_locally
+from fedtrain.algorithms.work import ClientSetup
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_rng
+from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import ArrayClient, Client, FederatedData
 from fedtrain.data.holdout import PARTS
-from fedtrain.engine.local import LocalEngine
-from fedtrain.engine.work import ClientSetup
-from fedtrain.errors import UsageError
-from fedtrain.evaluation.batching import take_rows
+from fedtrain.engines.threads import LocalEngine
 from fedtrain.evaluation.evaluator import Evaluator
+from fedtrain.evaluation.packing import take_rows
 from fedtrain.evaluation.tally import Scores
-from fedtrain.randomness import derive_rng
-from fedtrain.state import ModelWeights
 
 
 def has_pooled_test_set(data: FederatedData) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 
 from fedtrain.data.clients import Task
 from fedtrain.evaluation import metrics
-from fedtrain.evaluation.batching import Batch
+from fedtrain.evaluation.packing import Batch
 
 if TYPE_CHECKING:
-    from fedtrain.evaluation.compiled import CompiledScoring, Forward
+    from fedtrain.backends.tensorflow.scorer import CompiledScoring, Forward
 
 MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
 

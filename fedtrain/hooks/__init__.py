@@ -1,0 +1,1 @@
+"""The hooks and views that `fedtrain train` adds to the loop."""

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import RunFolder
 from fedtrain.checkpoint.history import Row
-from fedtrain.csv_text import csv_line
+from fedtrain.core.csv_text import csv_line
 from fedtrain.hooks.growing_file import GrowingFile
-from fedtrain.views import View
+from fedtrain.loop.views import View
+from fedtrain.storage.folder import RunFolder
 
 _log = logging.getLogger(__name__)
 

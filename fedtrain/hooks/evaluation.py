@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fedtrain.baselines import own_weights
+from fedtrain.algorithms.baselines import own_weights
 from fedtrain.data.clients import ArrayClient, Client, FederatedData
 from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.evaluation.fine_tuning import FineTuning, has_pooled_test_set

@@ -3,8 +3,8 @@
 import logging
 import time
 
-from fedtrain.checkpoint.errors import StorageError
-from fedtrain.checkpoint.folder import RunFolder
+from fedtrain.core.errors import StorageError
+from fedtrain.storage.folder import RunFolder
 
 _UPLOAD_EVERY_SECS = 30
 _log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import did_you_mean
+from fedtrain.core.state import ModelWeights
 from fedtrain.evaluation.metrics import higher_is_better
-from fedtrain.hook_protocol import STOP, RoundMetrics
-from fedtrain.state import ModelWeights
-from fedtrain.suggestions import did_you_mean
+from fedtrain.loop.hook_protocol import STOP, RoundMetrics
 
 _log = logging.getLogger(__name__)
 

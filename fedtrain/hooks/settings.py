@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange, setting
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange, setting
 
 
 @dataclasses.dataclass(frozen=True)

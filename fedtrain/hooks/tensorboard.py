@@ -10,10 +10,10 @@ import time
 from typing import Any
 
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import RunFolder
 from fedtrain.checkpoint.history import Row
 from fedtrain.hooks.growing_file import GrowingFile
-from fedtrain.views import View
+from fedtrain.loop.views import View
+from fedtrain.storage.folder import RunFolder
 
 _FOLDER = "tensorboard"
 _OUR_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.fedtrain\.(\d+)")

@@ -1,0 +1,1 @@
+"""Keras models on any backend: builders, losses and metrics, checks and files."""

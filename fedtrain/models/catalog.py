@@ -4,9 +4,9 @@ import math
 import os
 from typing import NamedTuple
 
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import did_you_mean
 from fedtrain.data.clients import Task
-from fedtrain.errors import UsageError
-from fedtrain.suggestions import did_you_mean
 
 _MOST_CHARACTERS = 300  # A larger vocabulary is of words.
 _PREDICTIONS = ("classification", "regression", "multilabel")

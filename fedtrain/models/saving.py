@@ -6,10 +6,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fedtrain import user_code
+from fedtrain.core import user_code
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
-from fedtrain.engine.building import is_keras_2
-from fedtrain.errors import UsageError
+from fedtrain.models.building import is_keras_2
 
 
 def save_keras(model: Any, path: Path) -> None:

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from fedtrain.errors import UsageError
-from fedtrain.optimizers.norms import all_finite, l2_norm
-from fedtrain.state import Arrays
+from fedtrain.core.arrays import all_finite, l2_norm
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.engine.work import Tensors
-from fedtrain.errors import UsageError
+from fedtrain.algorithms.work import Tensors
+from fedtrain.core.errors import UsageError
 
 State = dict[str, Any]
 

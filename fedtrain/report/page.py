@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import jinja2
 
 from fedtrain import __version__
-from fedtrain.errors import UsageError
-from fedtrain.report import client_figures, comparison, drawing, figures, tables
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import did_you_mean
+from fedtrain.report import client_figures, comparison, drawing, figures
+from fedtrain.report import summaries as tables
 from fedtrain.report.comparison import Group
 from fedtrain.report.drawing import Picture
 from fedtrain.report.runs import Run
 from fedtrain.report.table import Table
-from fedtrain.suggestions import did_you_mean
 
 _MAX_GROUPS_DRAWN = 14
 

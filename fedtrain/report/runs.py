@@ -13,11 +13,11 @@ import pandas as pd
 
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import RunFolder, open_folder, split_location
-from fedtrain.csv_text import csv_cell
+from fedtrain.core.csv_text import csv_cell
 from fedtrain.hooks.selection import best_model
+from fedtrain.loop.views import RESULTS_FILE
+from fedtrain.storage.folder import RunFolder, open_folder, split_location
 from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
-from fedtrain.views import RESULTS_FILE
 
 
 class Best(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from fedtrain.csv_text import csv_line
+from fedtrain.core.csv_text import csv_line
 from fedtrain.report.comparison import mean_and_deviation
 
 _LATEX_ESCAPES = {

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
 
 MAX_CELLS = 100_000
 _MAX_NAME_LENGTH = 200

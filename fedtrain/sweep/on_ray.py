@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedtrain.checkpoint.folder import open_folder
-from fedtrain.engine.ray_cluster import connect
-from fedtrain.errors import UsageError
-from fedtrain.sweep.local import run_locally
+from fedtrain.core.errors import UsageError
+from fedtrain.engines.ray.cluster import connect
+from fedtrain.storage.folder import open_folder
+from fedtrain.sweep.cell_process import Job, Outcome
+from fedtrain.sweep.on_machine import run_locally
 from fedtrain.sweep.plan import PLAN_FILE
-from fedtrain.sweep.worker import Job, Outcome
 
 _RETRIES_AFTER_A_LOSS = 20
 _SECS_TO_SAVE = 60

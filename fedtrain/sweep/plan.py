@@ -4,8 +4,8 @@ import json
 
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import RunFolder, open_folder
-from fedtrain.errors import FedtrainError
+from fedtrain.core.errors import FedtrainError
+from fedtrain.storage.folder import RunFolder, open_folder
 
 PLAN_FILE = "sweep.json"
 Plan = dict[str, dict[str, str]]  # Each cell's folder, and the flags that the grid gives it.

@@ -1,14 +1,14 @@
 import pytest
 
 from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.process import build_process, client_setup
+from fedtrain.assembly.process import build_process, client_setup
 from tests.algorithms.problem import network
 
 
 @pytest.fixture(scope="session")
 def make_process(tensorflow):
     """Builds processes from settings. Those whose clients train alike share one compiled engine."""
-    from fedtrain.engine.local import LocalEngine
+    from fedtrain.engines.threads import LocalEngine
 
     engines = {}
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import fedtrain
-from fedtrain.checkpoint.nest import children
+from fedtrain.core.nest import children
 from fedtrain.data.clients import BatchedClient
 
 BATCH_SIZE = 20

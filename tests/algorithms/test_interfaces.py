@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.settings import OnChange
+from fedtrain.core.settings import OnChange
 from tests.algorithms import problem
 from tests.algorithms.problem import bits, by_examples, local_sgd, train, vector
 from tests.support import REPO, read_results, run_cli

@@ -5,7 +5,7 @@ import pytest
 
 import fedtrain
 from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.optimizers.choosing import CLIENT_OPTIMIZERS, adapt, build_optimizer, needs_keras
+from fedtrain.optimizers.catalog import CLIENT_OPTIMIZERS, adapt, build_optimizer, needs_keras
 from fedtrain.optimizers.rules import SGD, Adagrad, Adam, Yogi
 from tests.algorithms.problem import bits, flat
 

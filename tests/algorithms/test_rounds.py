@@ -7,7 +7,7 @@ import pytest
 
 import fedtrain
 from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.process import client_setup
+from fedtrain.assembly.process import client_setup
 from tests.algorithms import problem
 from tests.algorithms.problem import bits, train
 from tests.support import read_results

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
 from tests.support import REPO
 
 PRIVATE = {"dp_noise_multiplier": 1.0}
@@ -91,8 +91,8 @@ def test_filled_in_defaults_can_be_given_back(flags, filled):
 
 def test_nothing_heavy_is_imported_before_it_is_used():
     code = (
-        "import sys, fedtrain.process;"
-        "fedtrain.process.TrainingSettings(client_optimizer='lion', dp_noise_multiplier=1);"
+        "import sys, fedtrain.assembly.process as p;"
+        "p.TrainingSettings(client_optimizer='lion', dp_noise_multiplier=1);"
         "print(*{'tensorflow', 'keras', 'dp_accounting', 'scipy'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=REPO, text=True) == "\n"

@@ -5,8 +5,9 @@ import pytest
 
 import fedtrain
 from fedtrain.algorithms import checks
-from fedtrain.data.sampling import sample_cohort
-from fedtrain.optimizers import choosing, schedules
+from fedtrain.algorithms.sampling import sample_cohort
+from fedtrain.optimizers import catalog as choosing
+from fedtrain.optimizers import schedules
 from tests.algorithms import problem
 from tests.algorithms.problem import bits, train, vector
 from tests.support import read_results

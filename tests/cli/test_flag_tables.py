@@ -3,8 +3,9 @@
 import inspect
 import re
 
-from fedtrain.cli import config, evaluate, export, flags, status, trained
-from fedtrain.settings import OnChange
+from fedtrain.assembly import config, trained
+from fedtrain.cli import evaluate, export, flags, status
+from fedtrain.core.settings import OnChange
 from tests.support import REPO
 
 PAGE = REPO / "docs" / "flags.md"

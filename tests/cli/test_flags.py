@@ -5,10 +5,11 @@ import inspect
 import pytest
 
 import fedtrain
-from fedtrain.cli import config, flags
-from fedtrain.cli.config import Config
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange
+from fedtrain.assembly import config
+from fedtrain.assembly.config import Config
+from fedtrain.cli import flags
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange
 
 
 def parsed(*argv):

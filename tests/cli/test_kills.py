@@ -93,8 +93,8 @@ def assert_same_bits(run, expected):
 
 
 def test_the_run_under_test_has_all_the_state_that_could_be_lost(unbroken):
-    from fedtrain.checkpoint import nest
     from fedtrain.checkpoint.reading import load_checkpoint
+    from fedtrain.core import nest
 
     run, _ = unbroken
     state = load_checkpoint(run).state

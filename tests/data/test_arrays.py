@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import pytest
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import inference
 from fedtrain.data.loading import federated_data
-from fedtrain.errors import UsageError
 from tests.data.writers import contents, idx_bytes, load, pooled, write
 from tests.support import REPO
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import inference, preprocessing
 from fedtrain.data.loading import federated_data
-from fedtrain.errors import UsageError
 from tests.data.writers import contents, load, pooled, write, write_image
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.conversion import as_client
 from fedtrain.data.loading import federated_data
-from fedtrain.errors import UsageError
 from tests.data.writers import HEADER, PATIENTS, contents, load, load_patients, write
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2)

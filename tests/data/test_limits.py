@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
-from fedtrain.errors import UsageError
 from tests.data.writers import load, write, write_image
 from tests.support import REPO
 

@@ -16,9 +16,9 @@ import threading
 import numpy as np
 import pytest
 
+from fedtrain.core.errors import FedtrainError
 from fedtrain.data import download, inference, named
 from fedtrain.data.loading import federated_data
-from fedtrain.errors import FedtrainError
 from tests.data.writers import idx_bytes, write_sqlite
 from tests.support import REPO
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import UsageError
 from tests.data.writers import (
     HEADER,
     PATIENTS,

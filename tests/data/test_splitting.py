@@ -5,10 +5,10 @@ import collections
 import numpy as np
 import pytest
 
+from fedtrain.algorithms.sampling import sample_cohort
+from fedtrain.core.errors import UsageError
 from fedtrain.data.loading import federated_data, load_data
-from fedtrain.data.sampling import sample_cohort
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
 from tests.data.writers import load, write_hdf5
 
 ROWS = np.arange(1000, dtype=np.float32)[:, None]  # Each example says which it is.

@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 import pytest
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import loading
 from fedtrain.data.loading import federated_data
 from fedtrain.data.readers import hdf5, sqlite
-from fedtrain.errors import UsageError
 from tests.data.writers import contents, load, write, write_hdf5, write_sqlite
 
 

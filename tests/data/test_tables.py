@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import inference
 from fedtrain.data.loading import federated_data
-from fedtrain.errors import UsageError
 from tests.data.writers import HEADER, PATIENTS, contents, load, load_patients, pooled, write
 
 

@@ -4,10 +4,10 @@ import contextlib
 
 import numpy as np
 
+from fedtrain.algorithms.work import ClientSetup, RoundWork
+from fedtrain.core.randomness import derive_rng
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engine.local import LocalEngine
-from fedtrain.engine.work import ClientSetup, RoundWork
-from fedtrain.randomness import derive_rng
+from fedtrain.engines.threads import LocalEngine
 
 RATE = 0.1
 

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from fedtrain.engine.building import build_model
-from fedtrain.engine.work import RoundWork
-from fedtrain.optimizers.keras_adapter import KerasOptimizer
+from fedtrain.algorithms.work import RoundWork
+from fedtrain.models.building import build_model
+from fedtrain.models.keras_optimizer import KerasOptimizer
 from tests.engine.rounds import (
     RATE,
     batches_of,
@@ -161,7 +161,7 @@ def test_a_keras_optimizer_steps_as_it_does_in_keras(tensorflow, keras, name, op
     ],
 )
 def test_a_ragged_batch_counts_for_its_own_rows(tensorflow, keras, loss, options, metric, pads):
-    from fedtrain.engine.compilation import ignores_masked_rows
+    from fedtrain.backends.tensorflow.xla_rule import ignores_masked_rows
 
     def model_fn():
         model = keras.Sequential([keras.Input((WIDE,)), keras.layers.Dense(3, "sigmoid")])
@@ -181,7 +181,7 @@ def test_a_ragged_batch_counts_for_its_own_rows(tensorflow, keras, loss, options
 
 
 def test_a_crowd_of_small_uneven_clients_trains_as_each_would_alone(keras, monkeypatch):
-    from fedtrain.engine.compiled import BlockFunction
+    from fedtrain.backends.tensorflow.block import BlockFunction
 
     def model_fn():
         return compiled(stack(keras, keras.layers.Dense(5, "relu"), keras.layers.Dropout(0.3)))

@@ -15,7 +15,7 @@ def outputs_and_gradients(tf, model, inputs, **options):
 
 def compare_with_stock(tf, model, arrays, share_of_largest=0):
     """Checks the values, and returns the types of the operations of the faster graph."""
-    from fedtrain.engine.fast_layers import accelerate
+    from fedtrain.backends.tensorflow.kernels import accelerate
 
     inputs = [tf.constant(array) for array in arrays]
     seeds = [variable.numpy() for variable in model.non_trainable_variables]

@@ -130,7 +130,7 @@ def test_new_client_sizes_cause_no_new_trace(keras):
 
 
 def test_padding_leaves_xla_few_batch_sizes(tensorflow):
-    from fedtrain.engine.graphs import pad_rows
+    from fedtrain.backends.tensorflow.graphs import pad_rows
 
     padded = {size: len(pad_rows(tensorflow.zeros([size]))) for size in range(1, 1000, 3)}
     assert all(size <= found <= max(1.25 * size, size + 3) for size, found in padded.items())

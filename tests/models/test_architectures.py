@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fedtrain.data.clients import Task
-from fedtrain.engine.building import build_model
-from fedtrain.models.loading import ModelFn
+from fedtrain.models.building import build_model
+from fedtrain.models.model_fn import ModelFn
 
 pytestmark = pytest.mark.usefixtures("tensorflow")
 

@@ -8,7 +8,8 @@ import re
 import numpy as np
 import pytest
 
-from fedtrain.cli import config, flags
+from fedtrain.assembly import config
+from fedtrain.cli import flags
 from tests.support import REPO, read_results, run_cli
 
 RECIPES = REPO / "experiments" / "recipes"
@@ -73,7 +74,7 @@ def test_a_task_trains_and_predicts(name, tensorflow, tmp_path):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_the_other_optimizers_that_a_recipe_lists_are_valid_flags(name):
-    from fedtrain.optimizers.choosing import build_optimizer
+    from fedtrain.optimizers.catalog import build_optimizer
 
     path = RECIPES / f"{name}.flags"
     groups = re.findall(r"^#   (--.*)", path.read_text().replace("\n#       ", " "), re.M)

@@ -7,8 +7,8 @@ import pytest
 
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.prepared import CompactClient
-from fedtrain.engine import ray_examples
-from fedtrain.engine.ray_cluster import connect
+from fedtrain.engines.ray import examples as ray_examples
+from fedtrain.engines.ray.cluster import connect
 
 
 @pytest.mark.parametrize("fits", [True, False])

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedtrain import process
 from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.assembly import process
+from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engine.local import LocalEngine
-from fedtrain.engine.ray_engine import RayEngine
-from fedtrain.errors import FedtrainError
+from fedtrain.engines.ray.engine import RayEngine
+from fedtrain.engines.threads import LocalEngine
 
 SETTINGS = TrainingSettings(algorithm="scaffold", client_batch_size=5, client_learning_rate=0.05)
 
@@ -141,7 +141,7 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, tens
 
 
 def test_a_client_that_kills_every_worker_is_named(cluster, tensorflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedtrain.engine.ray_round._MOST_LOSSES_OF_A_BLOCK", 2)
+    monkeypatch.setattr("fedtrain.engines.ray.dispatch._MOST_LOSSES_OF_A_BLOCK", 2)
     cohort = make_cohort(tmp_path / "log")
     cohort[4] = dataclasses.replace(cohort[4], is_fatal=True)
     with contextlib.closing(RayEngine(SETUP, cluster.address)) as engine:

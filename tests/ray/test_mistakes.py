@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from experiments.benchmark.local_cluster import free_port
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engine.ray_actor import Sample
-from fedtrain.errors import UsageError
+from fedtrain.engines.ray.actor import Sample
 from tests.support import run_cli
 
 
@@ -19,7 +19,7 @@ def refusal(runs, *flags):
 
 
 def test_a_closed_port(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedtrain.engine.ray_cluster._PORT_WAIT_SECS", 1)
+    monkeypatch.setattr("fedtrain.engines.ray.cluster._PORT_WAIT_SECS", 1)
     address = f"127.0.0.1:{free_port()}"
     stderr = refusal(tmp_path / "runs", f"--ray_address={address}")
     assert f"Cannot join the Ray cluster at --ray_address={address}: Connection refused" in stderr

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from fedtrain.checkpoint import format
+from fedtrain.core import retries
 from tests.recovery.forks import WarmParent
 
 pytest.register_assert_rewrite(
@@ -30,4 +30,4 @@ def log(caplog):
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(format, "RETRY_DELAYS_SECS", (0.001, 0.002, 0.004))
+    monkeypatch.setattr(retries, "RETRY_DELAYS_SECS", (0.001, 0.002, 0.004))

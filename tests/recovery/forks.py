@@ -81,7 +81,7 @@ class WarmParent:
 def _serve():
     from tests.recovery import jobs
 
-    for module in ["fedtrain.loop", *sys.argv[1:]]:
+    for module in ["fedtrain.loop.rounds", *sys.argv[1:]]:
         importlib.import_module(module)
     jobs.toy.train(None, 1)  # Sets off the imports that wait for first use.
     for request in map(json.loads, sys.stdin):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedtrain.checkpoint import format
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.folder import split_location
+from fedtrain.storage.folder import split_location
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -9,10 +9,9 @@ import time
 
 import pytest
 
-from fedtrain.checkpoint import bucket_folder, lock
-from fedtrain.checkpoint.errors import RunLockedError, StorageError
-from fedtrain.checkpoint.folder import open_folder
-from fedtrain.errors import UsageError
+from fedtrain.core.errors import RunLockedError, StorageError, UsageError
+from fedtrain.storage import bucket_folder, lock
+from fedtrain.storage.folder import open_folder
 from tests.recovery import emulators, toy
 from tests.support import run_cli
 

@@ -7,10 +7,10 @@ import pytest
 
 import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange
-from fedtrain.state import ModelWeights, ServerState
-from fedtrain.views import View
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange
+from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.loop.views import View
 from tests.recovery import toy
 from tests.recovery.restarts import refused, rounds_trained
 from tests.support import snapshot

@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from fedtrain.checkpoint.folder import open_folder
 from fedtrain.checkpoint.reading import load_checkpoint
+from fedtrain.storage.folder import open_folder
 from tests.recovery import emulators, toy
 from tests.recovery.nests import assert_identical
 from tests.support import run_cli

@@ -16,12 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from fedtrain.checkpoint import format, nest
+from fedtrain.checkpoint import format
 from fedtrain.checkpoint.errors import CorruptCheckpointError
-from fedtrain.checkpoint.folder import split_location
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.errors import UsageError
-from fedtrain.state import ModelWeights, ServerState
+from fedtrain.core import nest
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.storage.folder import split_location
 from tests.recovery import toy
 from tests.recovery.nests import Box, Pair, Wrapper, assert_identical, load, save
 

@@ -17,9 +17,9 @@ import pytest
 import safetensors.numpy
 import xxhash
 
-from fedtrain.checkpoint import nest
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.state import ModelWeights, ServerState
+from fedtrain.core import nest
+from fedtrain.core.state import ModelWeights, ServerState
 from tests.recovery import toy
 from tests.recovery.nests import Box, Pair, assert_identical
 from tests.support import run_cli

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from fedtrain.checkpoint import lock
-from fedtrain.checkpoint.errors import RunLockedError
+from fedtrain.core.errors import RunLockedError
+from fedtrain.storage import lock
 from tests.recovery import jobs, toy
 from tests.support import run_cli, snapshot
 

@@ -10,12 +10,11 @@ import pandas as pd
 import pytest
 
 import fedtrain
-from fedtrain import last_finished
-from fedtrain.checkpoint.errors import StorageError
-from fedtrain.checkpoint.local_folder import LocalFolder
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.errors import FedtrainError, UsageError
-from fedtrain.views import View
+from fedtrain.core.errors import FedtrainError, StorageError, UsageError
+from fedtrain.loop import last_finished
+from fedtrain.loop.views import View
+from fedtrain.storage.local_folder import LocalFolder
 from tests.recovery import toy
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from fedtrain.checkpoint import manifest
-from fedtrain.checkpoint.errors import IncompatibleCheckpointError, StorageError
-from fedtrain.checkpoint.local_folder import LocalFolder
+from fedtrain.checkpoint.errors import IncompatibleCheckpointError
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.errors import FedtrainError
+from fedtrain.core.errors import FedtrainError, StorageError
+from fedtrain.storage.local_folder import LocalFolder
 from tests.recovery import toy
 from tests.recovery.restarts import refused, rounds_trained
 from tests.support import snapshot

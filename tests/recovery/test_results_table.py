@@ -8,7 +8,7 @@ import pytest
 
 import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.csv_text import csv_cell
+from fedtrain.core.csv_text import csv_cell
 from tests.recovery import toy
 
 

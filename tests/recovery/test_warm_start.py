@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain.assembly.warm_start import WarmStart
 from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.checkpoint.settings import WarmStartSettings
-from fedtrain.checkpoint.warm_start import WarmStart
-from fedtrain.errors import UsageError
-from fedtrain.settings import OnChange
-from fedtrain.state import ModelWeights, ServerState
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import OnChange
+from fedtrain.core.state import ModelWeights, ServerState
 from tests.recovery import toy
 from tests.support import snapshot
 
@@ -230,7 +230,7 @@ def keras_file(request, tmp_path, tensorflow):
 
 def weights_after_start(path, model_fn, **flags):
     from fedtrain.checkpoint.contents import Checkpoint
-    from fedtrain.engine.building import build_model, weights_of
+    from fedtrain.models.building import build_model, weights_of
 
     model = build_model(model_fn, seed=5)
     begun = warm(path, **flags).apply(Checkpoint(ServerState(weights_of(model), {})), model_fn)

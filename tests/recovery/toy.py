@@ -8,8 +8,8 @@ import numpy as np
 
 import fedtrain
 from fedtrain.checkpoint import inspection
-from fedtrain.checkpoint.folder import open_folder
 from fedtrain.checkpoint.reading import load_checkpoint
+from fedtrain.storage.folder import open_folder
 
 
 class Toy:

@@ -5,9 +5,9 @@ import pytest
 from sklearn import metrics as oracle
 
 from fedtrain.data.clients import ArrayClient, Task
-from fedtrain.engine.building import build_model, weights_of
 from fedtrain.evaluation import metrics
 from fedtrain.evaluation.evaluator import Evaluator
+from fedtrain.models.building import build_model, weights_of
 
 THREE_CLASSES = Task("classification", (4,), "float32", 3)
 

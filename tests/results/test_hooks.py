@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.hook_protocol import STOP, RoundMetrics
 from fedtrain.hooks.client_table import ClientTable
 from fedtrain.hooks.selection import Criterion, EarlyStopping, best_model
+from fedtrain.loop.hook_protocol import STOP, RoundMetrics
 from tests.support import read_results, run_cli, snapshot
 
 OWN_HOOKS = """

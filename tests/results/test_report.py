@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import fedtrain
+from fedtrain.core.settings import OnChange
 from fedtrain.report.table import Estimate, Table
-from fedtrain.settings import OnChange
 from tests.support import REPO, read_results, run_cli, snapshot
 
 AWKWARD = "<img src=x> $a_1$ & 5%"

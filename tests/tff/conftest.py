@@ -10,7 +10,7 @@ if importlib.util.find_spec("tensorflow_federated") is None:
 
 @pytest.fixture(scope="session", autouse=True)
 def tff():
-    from fedtrain.tff_process import start_tff
+    from fedtrain.compat.tff.process import start_tff
 
     return start_tff()
 

@@ -94,7 +94,7 @@ def history(process):
 
 
 if __name__ == "__main__":
-    from fedtrain.process import create_process
+    from fedtrain.assembly.process import create_process
 
     np.savez(
         sys.argv[1],

@@ -11,7 +11,7 @@ import pytest
 import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.data.clients import Task
-from fedtrain.models.loading import ModelFn
+from fedtrain.models.model_fn import ModelFn
 from tests.support import REPO, read_results, run_cli
 from tests.tff.checks import assert_same_bits
 

@@ -5,7 +5,7 @@ import pytest
 
 import fedtrain
 from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.tff_process import build_tff_process
+from fedtrain.compat.tff.process import build_tff_process
 from tests.support import run_cli
 from tests.tff import parity
 from tests.tff.checks import assert_same_bits

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.data.conversion import as_client
-from fedtrain.tff_process import build_tff_process
 from tests.support import REPO
 from tests.tff import parity
 from tests.tff.programs import tff_model

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from fedtrain.state import Arrays
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

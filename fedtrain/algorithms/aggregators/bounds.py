@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Reports, Stage
-from fedtrain.optimizers.norms import clip_by_norm, largest_magnitude
-from fedtrain.state import Arrays
+from fedtrain.core.arrays import clip_by_norm, largest_magnitude
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

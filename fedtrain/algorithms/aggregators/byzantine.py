@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Combiner, Reports, Updates
-from fedtrain.state import Arrays
+from fedtrain.core.state import Arrays
 
 _BLOCK_ENTRIES = 1 << 17  # Working on this many at a time stays in cache and copies no cohort.
 _MOST_ROWS_TO_EXCHANGE = 14  # NumPy sorts column by column, which is slow for short ones.

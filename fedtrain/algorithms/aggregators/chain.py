@@ -7,8 +7,8 @@ from typing import Any
 from fedtrain.algorithms.aggregators.base import Combiner, Mean, Reports, Stage, Updates
 from fedtrain.algorithms.aggregators.privacy import PrivateMean
 from fedtrain.algorithms.aggregators.quantization import Quantization
-from fedtrain.randomness import derive_seed
-from fedtrain.state import Arrays
+from fedtrain.core.randomness import derive_seed
+from fedtrain.core.state import Arrays
 
 States = dict[str, Any]
 

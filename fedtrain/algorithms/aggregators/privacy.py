@@ -12,10 +12,10 @@ import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Combiner, Reports, Updates
 from fedtrain.algorithms.aggregators.bounds import Quantile
-from fedtrain.errors import UsageError
-from fedtrain.optimizers.norms import clip_by_norm
-from fedtrain.randomness import derive_rng
-from fedtrain.state import Arrays
+from fedtrain.core.arrays import clip_by_norm
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_rng
+from fedtrain.core.state import Arrays
 
 # Saved states hold one divergence for each of these Rényi orders, so they must not change.
 _ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 65), 128, 256, 512, 1024)

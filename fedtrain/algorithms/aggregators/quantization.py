@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Stage
-from fedtrain.state import Arrays
+from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Features
 from fedtrain.data.encoders import image_files
 from fedtrain.data.names import column_key, listing
 from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

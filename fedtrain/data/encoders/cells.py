@@ -10,10 +10,10 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import fold, listing, natural_order, tidy
 from fedtrain.data.numerals import read_cell
 from fedtrain.data.records import Records, as_text, factorize
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

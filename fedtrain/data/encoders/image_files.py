@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
-from fedtrain.errors import UsageError
 
 _GREY_MODES = frozenset(("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"))
 _ORIENTATION_TAG = 0x0112

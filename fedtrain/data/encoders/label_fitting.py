@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.encoders import cells
 from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels, as_known, flattened, is_one_hot
@@ -12,7 +13,6 @@ from fedtrain.data.names import fold, listing, suggestion
 from fedtrain.data.numerals import read_cell
 from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

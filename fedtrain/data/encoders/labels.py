@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.encoders import cells
 from fedtrain.data.names import suggestion
 from fedtrain.data.records import Records
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

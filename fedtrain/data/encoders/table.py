@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.encoders import cells
 from fedtrain.data.names import listing
 from fedtrain.data.records import Records, as_text, factorize
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import fold, plain_text
 from fedtrain.data.records import Records, as_text
 from fedtrain.data.settings import DataSettings
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.names import column_key, fold, listing
 from fedtrain.data.readers.files import read_text
 from fedtrain.data.readers.headers import Row, filled_cells, find_header
 from fedtrain.data.readers.tables import TableHints, clean_cell, table_records
 from fedtrain.data.records import Records, objects
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import zlib
 from pathlib import Path
 from typing import IO, Any
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

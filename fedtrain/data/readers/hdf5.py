@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.fingerprints import digest_file
 from fedtrain.data.names import listing
@@ -12,7 +13,6 @@ from fedtrain.data.readers.files import damaged
 from fedtrain.data.readers.tff_features import OpenFile, client_records
 from fedtrain.data.records import Records
 from fedtrain.data.stores import Mapped, Store
-from fedtrain.errors import UsageError
 
 _METADATA_CACHE_BYTES = 1 << 20
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import column_key
 from fedtrain.data.numerals import read_cell
 from fedtrain.data.readers.tables import TableHints, check_width, clean_cell
-from fedtrain.errors import UsageError
 
 _log = logging.getLogger(__name__)
 

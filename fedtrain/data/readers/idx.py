@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
 from fedtrain.data.names import listing
 from fedtrain.data.readers.files import damaged, read_bytes
 from fedtrain.data.records import Records, array_records
 from fedtrain.data.stores import Source
-from fedtrain.errors import UsageError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

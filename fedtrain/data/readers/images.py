@@ -2,9 +2,9 @@
 
 import collections
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.layout import DataFile
 from fedtrain.data.records import Records, objects
-from fedtrain.errors import UsageError
 
 
 def read(files: list[DataFile], name: str) -> Records:

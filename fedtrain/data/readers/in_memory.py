@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.conversion import elements_of
 from fedtrain.data.fingerprints import digest_records
 from fedtrain.data.readers.tables import TableHints, check_names, typed_records
 from fedtrain.data.readers.tff_features import client_records
 from fedtrain.data.records import Records, array_records, as_text, concatenate, objects, owned_by
 from fedtrain.data.stores import Mapped, Part, Store, sample_of
-from fedtrain.errors import UsageError
 
 
 def read(data: Any, hints: TableHints) -> Part:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import column_key, listing
 from fedtrain.data.readers import leaf
 from fedtrain.data.readers.files import read_text
 from fedtrain.data.readers.tables import TableHints, check_width, typed_records
 from fedtrain.data.records import Records
-from fedtrain.errors import UsageError
 
 _BETWEEN_VALUES = re.compile(r"[\s,\x1e]*")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.names import listing, tidy
 from fedtrain.data.records import Records, array_records, as_text, concatenate, owned_by
-from fedtrain.errors import UsageError
 
 _FEMNIST_SHAPE = (28, 28, 1)
 

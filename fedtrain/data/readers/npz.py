@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
 from fedtrain.data.readers.files import DECOMPRESSION_ERRORS, damaged
 from fedtrain.data.records import array_records
 from fedtrain.data.stores import Source
-from fedtrain.errors import UsageError
 
 
 def read(path: Path) -> Source:

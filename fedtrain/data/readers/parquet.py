@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.readers.files import damaged
 from fedtrain.data.readers.tables import TableHints, check_names, typed_records
 from fedtrain.data.records import Records
-from fedtrain.errors import UsageError
 
 
 def read(path: Path, hints: TableHints) -> Records:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import layout
 from fedtrain.data.fingerprints import digest_file
 from fedtrain.data.names import listing
@@ -22,7 +23,6 @@ from fedtrain.data.readers.files import damaged
 from fedtrain.data.readers.tff_features import OpenFile, client_records
 from fedtrain.data.records import Records
 from fedtrain.data.stores import Mapped, Source, Store
-from fedtrain.errors import UsageError
 
 _COLUMNS = {
     "examples": {"split_name", "client_id", "serialized_example_proto"},

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.names import listing, tidy
 from fedtrain.data.numerals import Readings, read_cells
 from fedtrain.data.records import Records, as_text, factorize, objects
-from fedtrain.errors import UsageError
 
 _EDGES = " \t\n\r\u00a0\u200b\u202f\u3000"
 # How spreadsheets keep 007 from becoming 7, and how some programs quote.

@@ -1,0 +1,175 @@
+"""What federated training is compared with: each client alone, all data pooled, no learning.
+
+Each is a process like any other, so a baseline is an ordinary run. Clients train as they would in
+the federated run; the algorithm, aggregator and server optimizer play no part.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.algorithms.work import Engine, RoundResult, RoundWork
+from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.data.clients import Client, Examples, FederatedData
+from fedtrain.evaluation.packing import join_rows, map_features
+
+_log = logging.getLogger(__name__)
+CohortFn = Callable[[int], Sequence[Client]]
+_SMALLEST_SHARE = 1e-7  # Keeps the logarithm finite for a class that nobody has.
+
+
+def build_baseline(
+    name: str,
+    training: TrainingSettings,
+    engine: Engine,
+    data: FederatedData,
+    cohort_fn: CohortFn,
+    *,
+    seed: int,
+) -> tuple[Any, CohortFn]:
+    """Returns the process and its `client_datasets_fn`, given the federated run's `cohort_fn`."""
+    rate = training.schedule("client")
+    if name == "alone":
+        _log.info("Each client trains a model of its own. The saved model is the largest client's.")
+        return _Alone(engine, seed, rate), cohort_fn
+    if name == "pooled":
+        everything = [_PooledClient(data.train)]
+        return _Pooled(engine, seed, rate), lambda round_num: everything
+    return _Majority(engine, seed, data), lambda round_num: []
+
+
+def train_locally(
+    engine: Engine, weights: ModelWeights, client: Client, round_num: int, learning_rate: float
+) -> tuple[ModelWeights, RoundResult]:
+    """Returns one client's weights after its local epochs: as they were, if it cannot train."""
+    result = engine.run_round(RoundWork(weights, round_num, learning_rate, "uniform"), [client])
+    if not result.finished:
+        return weights, result
+    changes = zip(weights.trainable.items(), result.weighted_sums["delta"], strict=True)
+    trained = {name: np.asarray(old + delta, old.dtype) for (name, old), delta in changes}
+    return ModelWeights(trained, result.non_trainable), result
+
+
+def own_weights(state: ServerState, client_id: str) -> ModelWeights:
+    """Returns a client's model in a run of `--baseline=alone`."""
+    kept = state.algorithm_state or {"initial": state.model, "clients": {}}
+    return kept["clients"].get(client_id, kept["initial"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Baseline:
+    engine: Engine
+    seed: int
+
+    def initialize(self) -> ServerState:
+        return ServerState(self.engine.initial_weights(), optimizer_state=(), seed=self.seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Alone(_Baseline):
+    rate: Callable[[int], float]
+
+    def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
+        round_num = state.round_num + 1
+        kept = state.algorithm_state or {"initial": state.model, "clients": {}, "largest": 0}
+        models, model, largest = dict(kept["clients"]), state.model, kept["largest"]
+        results = []
+        for client in cohort:
+            models[client.id], result = train_locally(
+                self.engine, own_weights(state, client.id), client, round_num, self.rate(round_num)
+            )
+            results.append(result)
+            if client.num_examples >= largest:
+                model, largest = models[client.id], client.num_examples
+        kept = {**kept, "clients": models, "largest": largest}
+        return dataclasses.replace(state, model=model, algorithm_state=kept, round_num=round_num), {
+            **_mean_metrics([result.metrics for result in results if result.finished]),
+            "num_non_finite": sum(len(result.non_finite) for result in results),
+            "sampled_clients": [client.id for client in cohort],
+            "finished_clients": [id_ for result in results for id_ in result.finished],
+        }
+
+
+def _mean_metrics(each: list[dict[str, float]]) -> dict[str, float]:
+    if not each:
+        return {}
+    sizes = [metrics["num_examples"] for metrics in each]
+    means = {name: float(np.average([m[name] for m in each], weights=sizes)) for name in each[0]}
+    return {**means, "num_examples": sum(sizes)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _PooledClient:
+    members: Sequence[Client]
+    id: str = "pooled"
+
+    @property
+    def num_examples(self) -> int:
+        return sum(member.num_examples for member in self.members)
+
+    def load(self, rng: np.random.Generator | None = None) -> Examples:
+        xs, ys = zip(*(m.load(rng) for m in self.members if m.num_examples), strict=True)
+        return map_features(join_rows, *xs), join_rows(*ys)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pooled(_Baseline):
+    rate: Callable[[int], float]
+
+    def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
+        round_num = state.round_num + 1
+        model, result = train_locally(
+            self.engine, state.model, cohort[0], round_num, self.rate(round_num)
+        )
+        if result.non_finite:
+            raise FedtrainError(
+                f"Training on the pooled data gave NaN or infinity in round {round_num}.\n"
+                "Lower --client_learning_rate, or set --client_clip_norm."
+            )
+        return dataclasses.replace(state, model=model, round_num=round_num), result.metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class _Majority(_Baseline):
+    """The run's own model, with a last layer that ignores its input and gives the labels' mean."""
+
+    data: FederatedData
+
+    def initialize(self) -> ServerState:
+        state = super().initialize()
+        weights = dict(state.model.trainable)
+        kernel, bias = ["", "", *weights][-2:]
+        if not (kernel.endswith("kernel") and bias.endswith("bias")):
+            raise UsageError(
+                "--baseline=majority needs a model that ends in a Dense layer with a bias. "
+                "The model makes no other difference to it, so use a built-in one."
+            )
+        weights[kernel] = np.zeros_like(weights[kernel])
+        weights[bias] = self._constant_output(weights[bias].size).astype(weights[bias].dtype)
+        return dataclasses.replace(state, model=state.model._replace(trainable=weights))
+
+    def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
+        return dataclasses.replace(state, round_num=state.round_num + 1), {}
+
+    def _constant_output(self, width: int) -> np.ndarray:
+        """Returns the bias that gives the training labels' mean after the usual activation."""
+        kind = self.data.task.kind
+        if kind == "reconstruction":
+            raise UsageError("--baseline=majority needs labels, which an autoencoder has none of.")
+        has_classes = kind in ("classification", "next_token") and width > 1
+        total, count = np.zeros(width), 0
+        for client in self.data.train:
+            if client.num_examples:
+                y = client.load()[1]
+                y = y[y != 0] if kind == "next_token" else y
+                total += np.bincount(y.ravel(), minlength=width) if has_classes else y.sum(axis=0)
+                count += len(y)
+        if kind == "regression":
+            return total / count
+        shares = np.clip(total / count, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
+        return np.log(shares if has_classes else shares / (1 - shares))

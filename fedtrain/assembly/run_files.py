@@ -1,0 +1,107 @@
+"""The views that the command line adds to a run folder: its settings, and its final model."""
+
+import io
+import logging
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from fedtrain.assembly.config import FROM_PYTHON, repeatable
+from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.cli.flags import OPTIMIZER_ARGUMENTS, text_of
+from fedtrain.core.csv_text import csv_line
+from fedtrain.core.errors import UsageError
+from fedtrain.loop.views import RESULTS_FILE, View
+from fedtrain.models import saving
+from fedtrain.storage.folder import RunFolder
+
+MODEL_FILE = "model.keras"
+
+_WEIGHTS_FILE = "model.weights.h5"
+_log = logging.getLogger(__name__)
+
+
+class SettingsFiles(View):
+    """hparams.csv and config.flags."""
+
+    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
+        if folder is None:
+            return
+        files = {
+            "hparams.csv": _table(checkpoint.config),
+            "config.flags": _flags(checkpoint.config),
+        }
+        for name, text in files.items():
+            content = text.encode(errors="replace")
+            if _read(folder, name) != content:
+                folder.write(name, content)
+
+
+def _texts(settings: dict[str, Any]) -> dict[str, str]:
+    texts = {name: text_of(value) for name, value in settings.items()}
+    texts.pop(OPTIMIZER_ARGUMENTS, None)
+    return texts | dict(entry.split("=", 1) for entry in settings.get(OPTIMIZER_ARGUMENTS, ()))
+
+
+def _table(settings: dict[str, Any]) -> str:
+    return "".join(map(csv_line, [("name", "value"), *_texts(settings).items()]))
+
+
+def _flags(settings: dict[str, Any]) -> str:
+    return "".join(
+        f"{'# ' if text.startswith(FROM_PYTHON) else ''}--{name}={text}\n"
+        for name, text in _texts(repeatable(settings)).items()
+        if text or name == "checkpoint_prefix"
+    )
+
+
+class FinalModel(View):
+    """model.keras, which a run has once it is finished."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
+        self._folder = folder
+        if folder is None or not folder.entry(MODEL_FILE):
+            return
+        if checkpoint.path is None:
+            moved_to = folder.set_aside(MODEL_FILE)
+            _log.warning("Moved a %s that no checkpoint accounts for to %s.", MODEL_FILE, moved_to)
+        elif not checkpoint.finished:  # It is of an earlier end, which the run now goes past.
+            folder.remove(MODEL_FILE)
+
+    def finish(self, checkpoint: Checkpoint) -> None:
+        if self._folder is None:
+            return
+        checkpoint.state.model.assign_weights_to(self._model)
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, MODEL_FILE)
+            try:
+                saving.save_keras(self._model, path)
+            except UsageError as error:
+                _log.warning("%s\nOnly its weights are saved.", error)
+                path = path.with_name(_WEIGHTS_FILE)
+                self._model.save_weights(path)
+            found = _weights_in(_read(self._folder, path.name))
+            if found is None or found != _weights_in(path.read_bytes()):
+                self._folder.publish(path.name, path)
+        _log.info("Results: %s", self._folder.location(RESULTS_FILE))
+        _log.info("Model:   %s", self._folder.location(path.name))
+
+
+def _read(folder: RunFolder, name: str) -> bytes:
+    try:
+        return folder.read(name)
+    except FileNotFoundError:
+        return b""
+
+
+def _weights_in(keras_file: bytes) -> bytes | None:
+    """The rest of such a file holds the time at which it was saved."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(keras_file)) as archive:
+            return None if archive.testzip() else archive.read(_WEIGHTS_FILE)
+    except (zipfile.BadZipFile, KeyError, OSError, ValueError, NotImplementedError, EOFError):
+        return None

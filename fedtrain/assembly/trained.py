@@ -1,0 +1,139 @@
+"""A run's model at one round, for `export`, `evaluate` and `predict`."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fedtrain.assembly.config import FROM_PYTHON
+from fedtrain.assembly.run_files import MODEL_FILE
+from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.checkpoint import reading
+from fedtrain.cli import flags
+from fedtrain.core.errors import UsageError
+from fedtrain.core.messages import as_list
+from fedtrain.core.settings import setting
+from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.data import inference
+from fedtrain.data.clients import Task
+from fedtrain.data.settings import DataSettings
+from fedtrain.evaluation.evaluator import Evaluator
+from fedtrain.hooks.selection import best_model
+from fedtrain.models.building import build_model, weights_of
+from fedtrain.models.model_fn import ModelFn, layers_fingerprint
+from fedtrain.storage.folder import RunFolder, open_folder, split_location
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChoice:
+    """Which model."""
+
+    round: str = setting(
+        "latest", "latest, best (by the run's --best_metric), or a round that has a checkpoint."
+    )
+    model: str | None = setting(
+        None, "For a model of your own that has moved: its file.py:function or .keras file."
+    )
+
+    def __post_init__(self) -> None:
+        if self.round not in ("latest", "best") and not self.round.isdecimal():
+            raise UsageError(f"--round takes latest, best or a round's number, not {self.round!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadingSettings:
+    """Reading the file."""
+
+    decimal_mark: str | None = setting(
+        None,
+        "Settles numbers like 1,234 in a table that does not show which mark it uses.",
+        choices=("point", "comma"),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    folder: RunFolder
+    round_num: int
+    weights: ModelWeights
+    settings: dict[str, Any]
+    assets: dict[str, Any]
+    reference: str  # As for --model.
+
+    @classmethod
+    def load(cls, location: str, choice: ModelChoice) -> "TrainedModel":
+        """Reads the checkpoint. TensorFlow and the user's code load only with `build`."""
+        folder = open_folder(location)
+        round_num = int(choice.round) if choice.round.isdecimal() else None
+        saved = reading.load_checkpoint(folder, round_num)
+        if not (isinstance(saved.state, ServerState) and saved.assets and "model" in saved.config):
+            raise UsageError(
+                f"{folder} was not made by `fedtrain train`, so it does not say what its model and "
+                "data are. Use the state that your program's loop returns."
+            )
+        weights, round_num = saved.state.model, saved.round_num
+        if choice.round == "best":
+            if not (best := best_model(saved.hook_results)):
+                raise UsageError(
+                    f"{folder} has kept no best model. Train with --best_metric, or give "
+                    "--round=latest or a round's number."
+                )
+            weights, round_num = best.weights, best.round_num
+            _log.info("The best %s is %.4g, at round %d.", best.metric, best.value, round_num)
+        _log.info("Loaded %s (round %d)", saved.path, round_num)
+        if saved.config.get("baseline") == "alone":
+            _log.warning("Each client of this run trained alone. This is the largest one's model.")
+        folder = split_location(folder)[0] if reading.is_checkpoint(folder) else folder
+        reference = choice.model or saved.config["model"]
+        return cls(folder, round_num, weights, saved.config, saved.assets, reference)
+
+    @property
+    def task(self) -> Task:
+        return inference.task_of(self.assets)
+
+    def data_settings(self, **overrides: Any) -> DataSettings:
+        return flags.build(DataSettings, {**self.settings, **overrides})
+
+    def build(self) -> Any:
+        """Returns the Keras model with these weights."""
+        with tempfile.TemporaryDirectory() as scratch:
+            reference = self.reference
+            if reference.startswith(FROM_PYTHON):
+                reference = self._copy_of_final_model(Path(scratch))
+            model_fn = ModelFn(reference, self.task)
+            runtime.start_tensorflow(self.settings["kernel_threads"])
+            model = build_model(model_fn, self.settings["seed"])
+        self._check_is_same(model)
+        self.weights.assign_weights_to(model)
+        return model
+
+    def evaluator(self, model: Any) -> Evaluator:
+        return Evaluator(lambda: model, self.task, self.settings["seed"])
+
+    def _copy_of_final_model(self, scratch: Path) -> str:
+        if not self.folder.entry(MODEL_FILE):
+            raise UsageError(
+                f"The model of {self.folder} came from a Python program, and the run has no "
+                f"{MODEL_FILE} yet. Say where it is built, with --model=file.py:function."
+            )
+        (scratch / MODEL_FILE).write_bytes(self.folder.read(MODEL_FILE))
+        return str(scratch / MODEL_FILE)
+
+    def _check_is_same(self, model: Any) -> None:
+        before, now = (
+            [f"{name} {list(array.shape)}" for part in weights for name, array in part.items()]
+            for weights in (self.weights, weights_of(model))
+        )
+        shapes = [[line.partition(" ")[2] for line in lines] for lines in (before, now)]
+        if shapes[0] != shapes[1]:
+            lines = [f"only in the run: {line}" for line in before if line not in now]
+            lines += [f"only in the model: {line}" for line in now if line not in before]
+            raise UsageError(
+                f"--model={self.reference} is not the model that {self.folder} trained:"
+                f"{as_list(lines)}\nGive --model the code as it was then."
+            )
+        if self.settings.get("model_fingerprint") not in (None, layers_fingerprint(model)):
+            _log.warning("The layers of %s are not as they were in training.", self.reference)

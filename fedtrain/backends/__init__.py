@@ -1,0 +1,1 @@
+"""What computes: a block of clients trained, and batches scored, from given weights."""

@@ -1,0 +1,1 @@
+"""Keras on JAX, where a block of clients is one traced program."""

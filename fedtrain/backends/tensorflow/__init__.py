@@ -1,0 +1,1 @@
+"""The default backend, tuned for CPUs."""

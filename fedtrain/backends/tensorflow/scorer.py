@@ -1,0 +1,159 @@
+"""A Keras model's forward pass, loss and metrics as two graphs, each traced once.
+
+`forward` changes nothing, so threads share it. `score` runs the model's own metric objects, and
+takes their state in and out as values, so that one set serves both a client and the whole.
+"""
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fedtrain.evaluation.packing import Batch, take_rows
+from fedtrain.models.building import KERAS_LOCK, is_keras_2
+
+
+class Forward(NamedTuple):
+    outputs: Any
+    mask: Any  # () where every position counts.
+    losses: Any  # One for each piece of the batch, without the penalty.
+    penalty: Any  # Regularisers and `add_loss` terms.
+
+
+class CompiledScoring:
+    """Built from a first batch, which gives the shapes."""
+
+    def __init__(self, model: Any, batch: Batch, ignore_padding: bool) -> None:
+        self._model = model
+        self._ignore_padding = ignore_padding
+        self.has_input_penalty = False
+        self.metric_names: list[str] = []
+        inputs = (batch.x, batch.y, batch.bounds)
+        self._forward = _trace(self._trace_forward, *_specs(inputs))
+        self.draws_random_numbers = any(
+            op.type == "AssignVariableOp" for op in self._forward.graph.get_operations()
+        )
+
+        self._metrics = _compiled_metrics(model)
+        first = self.forward(batch)
+        self._variables = []
+        if self._metrics is not None:
+            self._metrics.update_state(
+                tf.constant(batch.y), _with_mask(first.outputs, first.mask, slice(None))
+            )
+            self._metrics.reset_state()
+            self._variables = [v for metric in self._metrics.metrics for v in metric.variables]
+        self.empty_state = self._read_state()
+        self._score = _trace(
+            self._trace_score,
+            [tf.TensorSpec.from_tensor(value) for value in self.empty_state],
+            *_specs((batch.y, first.outputs, first.mask, batch.bounds)),
+        )
+
+    def forward(self, batch: Batch) -> Forward:
+        inputs = tf.nest.map_structure(tf.convert_to_tensor, (batch.x, batch.y, batch.bounds))
+        return self._forward(*inputs)
+
+    def score(
+        self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
+    ) -> tuple[list[Any], np.ndarray]:
+        """Returns the last piece's state, and the metrics as [pieces, metrics].
+
+        The first piece goes on from `state`, and the others start empty.
+        """
+        if not self.metric_names:
+            return state, np.zeros((len(bounds) - 1, 0))
+        state, results = self._score(
+            state, tf.constant(y), forward.outputs, forward.mask, tf.constant(bounds)
+        )
+        return state, results.numpy()
+
+    def _trace_forward(self, x: Any, y: Any, bounds: Any) -> Forward:
+        model = self._model
+        outputs = model(x, training=False)
+        if tf.nest.is_nested(outputs):
+            outputs = tf.nest.flatten(outputs)[0]
+        mask = tf.not_equal(y, 0) if self._ignore_padding else getattr(outputs, "_keras_mask", None)
+        mask = () if mask is None else mask
+        penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in model.losses]
+        penalty = tf.add_n([tf.zeros([]), *penalties])
+        self.has_input_penalty = len(penalties) > sum(
+            getattr(weight, "regularizer", None) is not None for weight in model.trainable_weights
+        )
+        takes_training = "training" in inspect.signature(model.compute_loss).parameters
+        options = {"training": False} if takes_training else {}
+
+        def piece_loss(piece: Any) -> Any:
+            rows = slice(bounds[piece], bounds[piece + 1])
+            predicted = _with_mask(outputs, mask, rows)
+            loss = model.compute_loss(take_rows(x, rows), y[rows], predicted, None, **options)
+            return tf.cast(loss, tf.float32) - penalty
+
+        pieces = tf.range(tf.size(bounds) - 1)
+        losses = tf.map_fn(piece_loss, pieces, fn_output_signature=tf.float32)
+        return Forward(outputs, mask, losses, penalty)
+
+    def _trace_score(
+        self, state: list[Any], y: Any, outputs: Any, mask: Any, bounds: Any
+    ) -> tuple[list[Any], Any]:
+        if self._metrics is None:
+            return state, tf.zeros([])
+        num_pieces = tf.size(bounds) - 1
+
+        def step(piece: Any, start: list[Any], _: list[Any], results: Any) -> tuple[Any, ...]:
+            for variable, value in zip(self._variables, start, strict=True):
+                variable.assign(value)
+            rows = slice(bounds[piece], bounds[piece + 1])
+            self._metrics.update_state(y[rows], _with_mask(outputs, mask, rows))
+            results = results.write(piece, self._read_results())
+            return piece + 1, self.empty_state, self._read_state(), results
+
+        _, _, state, results = tf.while_loop(
+            lambda piece, *_: piece < num_pieces,
+            step,
+            (0, state, state, tf.TensorArray(tf.float64, size=num_pieces)),
+            parallel_iterations=1,
+        )
+        return state, results.stack()
+
+    def _read_state(self) -> list[Any]:
+        return [tf.identity(tf.convert_to_tensor(variable)) for variable in self._variables]
+
+    def _read_results(self) -> Any:
+        results = {}
+        for metric in self._metrics.metrics:
+            value = metric.result()
+            results.update(value if isinstance(value, dict) else {metric.name: value})
+        # A metric with a value for each class has no place in one column.
+        scalars = {name: value for name, value in results.items() if value.shape.rank == 0}
+        self.metric_names = list(scalars)
+        return tf.convert_to_tensor([tf.cast(v, tf.float64) for v in scalars.values()], tf.float64)
+
+
+def _trace(function: Any, *specs: Any) -> Any:
+    with KERAS_LOCK:
+        return tf.function(function).get_concrete_function(*specs)
+
+
+def _compiled_metrics(model: Any) -> Any:
+    """Returns the object that updates the metrics given to `compile`, or None."""
+    if is_keras_2():
+        return model.compiled_metrics
+    return next((metric for metric in model.metrics if metric.name == "compile_metrics"), None)
+
+
+def _with_mask(outputs: Any, mask: Any, rows: slice) -> Any:
+    """Slices the outputs together with what Keras attaches to them for losses and metrics."""
+    piece = outputs[rows]
+    if tf.is_tensor(mask):
+        piece._keras_mask = mask[rows]
+    if hasattr(outputs, "_keras_logits"):
+        piece._keras_logits = outputs._keras_logits[rows]
+    return piece
+
+
+def _specs(arrays: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda array: tf.TensorSpec((None, *array.shape[1:]), tf.as_dtype(array.dtype)), arrays
+    )

@@ -1,0 +1,1 @@
+"""TensorFlow Federated's processes, models and optimizers, which run on Keras 2."""

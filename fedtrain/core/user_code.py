@@ -1,0 +1,109 @@
+"""Loads what a user names as `file.py:name` or `module:name`."""
+
+import contextlib
+import hashlib
+import importlib
+import logging
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core.messages import did_you_mean
+
+_log = logging.getLogger(__name__)
+_import_lock = threading.RLock()
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parent) + os.sep,
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    "<",
+)
+
+
+def load(reference: str, flag: str) -> Any:
+    """Returns the object that `reference` names. Errors blame `flag`, such as "--model"."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UsageError(
+            f"{flag}={reference} does not say what to take from where. "
+            "Write it as file.py:name or module:name."
+        )
+    with _import_lock:
+        module = _import_file(source, flag) if source.endswith(".py") else _import(source, flag)
+    if not hasattr(module, name):
+        defined = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        hint = did_you_mean(name, defined) or f" It defines: {', '.join(defined) or 'nothing'}."
+        raise UsageError(f"{flag}: {source} has no {name!r}.{hint}")
+    return getattr(module, name)
+
+
+def absolute(reference: str) -> str:
+    """Returns a reference that names the same object from any working directory."""
+    if reference.endswith(".keras"):
+        return os.path.abspath(os.path.expanduser(reference))
+    source, _, name = reference.rpartition(":")
+    return (
+        f"{os.path.abspath(os.path.expanduser(source))}:{name}"
+        if source.endswith(".py")
+        else reference
+    )
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turns an error in the user's code into a few lines that point at the user's own line."""
+    try:
+        yield
+    except FedtrainError:
+        raise
+    except Exception as error:
+        lines = [f"{what} failed with {type(error).__name__}: {str(error).strip()}"]
+        frames = traceback.extract_tb(error.__traceback__)
+        if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]:
+            lines.append(f"  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}")
+        raise UsageError("\n".join(lines)) from error
+
+
+def _import(name: str, flag: str) -> types.ModuleType:
+    _add_to_path(os.getcwd())  # `python -m fedtrain` looks here, so `fedtrain` does too.
+    if name not in sys.modules:
+        _log.info("Importing %s for %s", name, flag)
+    with blaming(f"{flag}: importing {name}"):
+        return importlib.import_module(name)
+
+
+def _import_file(source: str, flag: str) -> types.ModuleType:
+    path = Path(source).expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"{flag}: there is no file {path}. Give the path where it is now.")
+    code = path.read_bytes()
+    # Named by path and content: a file runs once, however many threads and flags name it.
+    digest = hashlib.blake2b(bytes(path) + code, digest_size=6).hexdigest()
+    name = f"{path.stem}_{digest}"
+    if name not in sys.modules:
+        _log.info("Importing %s for %s", path, flag)
+        _add_to_path(str(path.parent))  # As for a script, so that it can import its neighbours.
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            with blaming(f"{flag}: importing {source}"):
+                exec(compile(code, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _add_to_path(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)

@@ -1,0 +1,1 @@
+"""The engine for several machines. All but `engine` and `cluster` import Ray."""

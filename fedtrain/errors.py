@@ -1,9 +1,0 @@
-"""The errors that the command line shows as a few lines, without a traceback."""
-
-
-class FedtrainError(Exception):
-    """A failure whose message gives the cause and the fix."""
-
-
-class UsageError(FedtrainError, ValueError):
-    """A wrong flag, path, shape or label."""

@@ -1,0 +1,1 @@
+"""The round loop, with its hooks, signals and views. It drives any process."""

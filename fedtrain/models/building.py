@@ -1,0 +1,65 @@
+"""Builds a model from a seed, and names its weights. Works on Keras 2 and Keras 3."""
+
+import collections
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_seed
+from fedtrain.core.state import ModelWeights
+
+# Building and tracing change state that Keras shares between models.
+KERAS_LOCK = threading.RLock()
+
+
+def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
+    """Seeds the generators that initializers draw from, then calls `model_fn`."""
+    import keras
+
+    with KERAS_LOCK:
+        _restart_automatic_names()
+        keras.utils.set_random_seed(derive_seed(seed, purpose="initial weights") % 2**32)
+        model = model_fn()
+    if not isinstance(model, keras.Model):
+        raise UsageError(
+            f"The model function returned {type(model).__name__}. It must return a Keras model."
+        )
+    return model
+
+
+def _restart_automatic_names() -> None:
+    """Makes layer names such as `dense_1` the same whatever this process has built before."""
+    import keras
+
+    if is_keras_2():
+        keras.backend.reset_uids()
+    else:
+        from keras.src.utils import naming
+
+        naming.reset_uids()
+
+
+def is_keras_2() -> bool:
+    import keras
+
+    return keras.__version__.startswith("2.")
+
+
+def weights_of(model: Any) -> ModelWeights:
+    """Copies the model's weights, each under a name such as `dense_1/kernel`."""
+    uses: collections.Counter[str] = collections.Counter()
+
+    def named(variables: Sequence[Any]) -> dict[str, np.ndarray]:
+        arrays = {}
+        for variable in variables:
+            name = re.sub(r":\d+$", "", getattr(variable, "path", None) or variable.name)
+            name = name.removeprefix(f"{model.name}/")
+            uses[name] += 1
+            arrays[name if uses[name] == 1 else f"{name}_{uses[name]}"] = np.array(variable.numpy())
+        return arrays
+
+    return ModelWeights(named(model.trainable_weights), named(model.non_trainable_weights))

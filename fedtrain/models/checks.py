@@ -1,0 +1,152 @@
+"""Checks a user's model against the task before round 1, and compiles it if its author did not."""
+
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fedtrain.core import user_code
+from fedtrain.core.errors import UsageError
+from fedtrain.data.clients import Task
+from fedtrain.models import objectives
+
+_PROBE_SIZE = 7  # Unlike any likely number of classes, so that nothing broadcasts by accident.
+_SQUASHING = ("softmax", "sigmoid")
+
+
+def fit_to_task(model: Any, task: Task, label: str) -> None:
+    """Builds and compiles `model` in place, or says why it cannot train on this data."""
+    if not isinstance(model, keras.Model):
+        raise UsageError(
+            f"{label} returned {'nothing' if model is None else f'a {type(model).__name__}'}. "
+            "It must return a keras.Model."
+        )
+    x, y = _probe_batch(task)
+    _check_inputs(model, x, label)
+    with user_code.blaming(f"{label}: calling it on inputs of shape {_shapes(x)}"):
+        outputs = model(x, training=False)
+    if not model.trainable_weights:
+        raise UsageError(f"{label} has no trainable weights. Unfreeze at least one layer.")
+    if getattr(model, "loss", None) is not None:
+        _check_own_loss(model, task, (x, y, outputs), label)
+    elif type(model).compute_loss is not keras.Model.compute_loss:
+        if not _is_compiled(model):
+            model.compile(optimizer="sgd")
+    else:
+        width = _check_outputs(outputs, task, label)
+        objectives.compile_for(model, task, width, not _gives_probabilities(model, outputs, task))
+
+
+def _is_compiled(model: Any) -> bool:
+    return getattr(model, "compiled", False) or getattr(model, "_is_compiled", False)
+
+
+def _probe_batch(task: Task) -> tuple[Any, Any]:
+    """Makes up a batch of the task's shapes, so that a model can be built without the data."""
+    rng = np.random.default_rng(0)
+
+    def made_up(shape: tuple[int, ...], dtype: str) -> Any:
+        size = (_PROBE_SIZE, *shape)
+        if np.issubdtype(dtype, np.floating):
+            return tf.constant(rng.normal(scale=3, size=size).astype(dtype))
+        return tf.constant(np.ones(size, dtype))
+
+    shapes: Any = task.input_shape
+    dtypes: Any = task.input_dtype
+    if isinstance(shapes, dict):
+        x = {name: made_up(shape, dtypes[name]) for name, shape in shapes.items()}
+    else:
+        x = made_up(shapes, dtypes)
+    if task.kind in ("classification", "next_token"):
+        return x, made_up(shapes if task.kind == "next_token" else (), "int32")
+    return x, tf.ones((_PROBE_SIZE, task.num_outputs))
+
+
+def _shapes(x: Any) -> Any:
+    return tf.nest.map_structure(lambda tensor: tuple(tensor.shape[1:]), x)
+
+
+def _check_inputs(model: Any, x: Any, label: str) -> None:
+    inputs = getattr(model, "inputs", None)  # A subclassed model declares none.
+    if not inputs or isinstance(x, dict):
+        return
+    if len(inputs) > 1:
+        raise UsageError(f"{label} takes {len(inputs)} inputs, but the data has one.")
+    expected, found = tuple(inputs[0].shape[1:]), _shapes(x)
+    # Keras itself adds or drops a last axis of size 1.
+    for candidate in (found, (*found, 1), found[:-1] if found[-1:] == (1,) else found):
+        if len(candidate) == len(expected) and all(
+            size in (None, actual) for size, actual in zip(expected, candidate, strict=True)
+        ):
+            return
+    reshape = None not in expected and np.prod(expected) == np.prod(found)
+    raise UsageError(
+        f"{label} takes inputs of shape {expected}, but an example has shape {found}.\n"
+        f"Start the model with keras.Input({found})"
+        + (f" and keras.layers.Reshape({expected})." if reshape else ".")
+    )
+
+
+def _check_outputs(outputs: Any, task: Task, label: str) -> int:
+    """Returns the size of the output's last axis, if the output's shape suits the labels."""
+    if not tf.is_tensor(outputs):
+        raise UsageError(
+            f"{label} has several outputs, so its loss cannot be guessed. "
+            "Compile it with a loss, or return one output."
+        )
+    found = tuple(outputs.shape[1:])
+    leading = task.input_shape if task.kind == "next_token" else ()
+    if found and found[:-1] == leading:
+        spare_classes = (
+            task.kind in ("classification", "next_token") and found[-1] > task.num_outputs
+        )
+        binary = task.kind == "classification" and (task.num_outputs, found[-1]) == (2, 1)
+        if found[-1] == task.num_outputs or spare_classes or binary:
+            return found[-1]
+    needs = {
+        "classification": f"the data has {task.num_outputs} classes",
+        "regression": f"each label holds {task.num_outputs} number(s)",
+        "multilabel": f"the data has {task.num_outputs} tags",
+        "next_token": f"each position needs a score for each of {task.num_outputs} tokens",
+        "reconstruction": f"the target is the flattened input, {task.num_outputs} values",
+    }
+    raise UsageError(
+        f"{label} gives outputs of shape {found} for an example, but {needs[task.kind]}.\n"
+        f"Make it give {(*leading, task.num_outputs)}, as with a last layer "
+        f"keras.layers.Dense({task.num_outputs})."
+    )
+
+
+def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: str) -> None:
+    x, y, outputs = batch
+    loss = getattr(model.loss, "name", getattr(model.loss, "__name__", model.loss))
+    name = re.sub("[^a-z]", "", loss.lower()) if isinstance(loss, str) else ""
+    if name == "categoricalcrossentropy" and task.kind in ("classification", "next_token"):
+        raise UsageError(
+            f"{label} is compiled with {loss}, which takes one-hot labels, but the labels are "
+            "class numbers.\nCompile it with sparse_categorical_crossentropy."
+        )
+    if name == "sparsecategoricalcrossentropy" and task.kind == "regression":
+        raise UsageError(
+            f"{label} is compiled with {loss}, but the labels are numbers to predict, not classes."
+            "\nCompile it with mean_squared_error, or leave it uncompiled."
+        )
+    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and tf.is_tensor(outputs):
+        _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
+    with user_code.blaming(f"{label}: its loss, on labels of shape {_shapes(y)},"):
+        model.compute_loss(x, y, outputs)
+    model.reset_metrics()
+
+
+def _gives_probabilities(model: Any, outputs: Any, task: Task) -> bool:
+    values = np.asarray(tf.cast(outputs, tf.float32))
+    if values.min() < 0 or values.max() > 1:
+        return False
+    if task.kind != "multilabel" and values.shape[-1] > 1:
+        return bool(np.allclose(values.sum(-1), 1, atol=0.02))  # Loose enough for bfloat16.
+    # Small logits also lie between 0 and 1, so believe a plain last layer over the values.
+    last = model.layers[-1] if getattr(model, "inputs", None) else None
+    activation = getattr(getattr(last, "activation", None), "__name__", None)
+    return activation in _SQUASHING if isinstance(last, keras.layers.Dense) else True

@@ -1,0 +1,74 @@
+"""From `--model` to a built, compiled Keras model. Keras is imported when one is built."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from fedtrain.core import user_code
+from fedtrain.core.errors import UsageError
+from fedtrain.data.clients import Task
+from fedtrain.models import catalog
+
+# What tells two models with the same weights apart, and is spelt alike in every Keras version.
+_TELLING_ATTRIBUTES = ("activation", "rate", "strides", "padding", "pool_size", "momentum")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFn:
+    """Builds a fresh model for the task on each call, compiled with its loss and metrics.
+
+    `model` is a built-in name, a `.keras` file, `file.py:function`, `module:function`, or the
+    function itself. It can be pickled whenever `model` can.
+    """
+
+    model: str | Callable[[], Any]
+    task: Task
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, str):
+            catalog.check_exists(self.model)
+            catalog.check_fits(self.model, self.task)
+
+    def __call__(self) -> Any:
+        from fedtrain.models import architectures, objectives
+        from fedtrain.models import checks as fitting
+
+        if self.model in catalog.BUILT_IN:
+            model = getattr(architectures, catalog.BUILT_IN[self.model].builder)(self.task)
+            objectives.compile_built_in(model, self.task, str(self.model))
+            return model
+        label = f"--model={getattr(self.model, '__name__', self.model)}"
+        with user_code.blaming(label):
+            model = self._call_users_code()
+        fitting.fit_to_task(model, self.task, label)
+        return model
+
+    def _call_users_code(self) -> Any:
+        import keras
+
+        if isinstance(self.model, str) and self.model.endswith(".keras"):
+            return keras.models.load_model(os.path.expanduser(self.model))
+        build = user_code.load(self.model, "--model") if isinstance(self.model, str) else self.model
+        if isinstance(build, keras.Model) or not callable(build):
+            raise UsageError(
+                f"--model names a {type(build).__name__}. Name a function that takes no argument "
+                "and builds a new Keras model each time: every worker needs its own."
+            )
+        return build()
+
+
+def layers_fingerprint(model: Any) -> str:
+    """Returns a digest of the layers' kinds and main settings, by which a run knows its model."""
+
+    def describe(layer: Any) -> list[Any]:
+        values = [getattr(layer, name, None) for name in _TELLING_ATTRIBUTES]
+        plain = [getattr(value, "__name__", value) for value in values]
+        return [
+            type(layer).__name__,
+            [value for value in plain if isinstance(value, str | int | float | tuple)],
+        ]
+
+    layers = [describe(layer) for layer in model._flatten_layers(include_self=False)]
+    return hashlib.blake2b(repr(layers).encode(), digest_size=6).hexdigest()

@@ -1,0 +1,152 @@
+"""A run folder in an object store, where each object appears whole and there is no rename."""
+
+import contextlib
+import errno
+import importlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from fedtrain.core.errors import UsageError
+from fedtrain.storage.folder import Content, Entry, RunFolder
+
+# The scheme's package, its file system class, and our extra that installs it.
+_STORES = {
+    "s3": ("s3fs", "S3FileSystem", "s3"),
+    "gs": ("gcsfs.core", "GCSFileSystem", "gcs"),
+    "gcs": ("gcsfs.core", "GCSFileSystem", "gcs"),
+}
+_PART_BYTES = 16 * 2**20
+
+
+class BucketFolder(RunFolder):
+    is_local = False
+
+    def __init__(self, scheme: str, key: str) -> None:
+        super().__init__(f"{scheme}://{key}")
+        if scheme not in _STORES:
+            raise UsageError(
+                f"{self} cannot be used: a run lives on a disk, or at an s3:// or gs:// address."
+            )
+        if not key:
+            raise UsageError(f"{self} names no bucket. Write {scheme}://BUCKET/FOLDER.")
+        package, class_name, extra = _STORES[scheme]
+        try:
+            store = getattr(importlib.import_module(package), class_name)
+        except ImportError:
+            raise UsageError(
+                f"{self} needs the {extra} extra ({package.partition('.')[0]}). "
+                f'In the fedtrain folder, run: pip install ".[{extra}]"'
+            ) from None
+        # A cached listing would hide what another job, or a crash, has done.
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if extra == "gcs" and os.environ.get("STORAGE_EMULATOR_HOST"):
+            options["token"] = "anon"  # An emulator wants no credentials, so look for none.
+        self._key = key
+        with _as_os_error():
+            self._store = store(**options)
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        prefix = self._path(name) + "/"
+        try:
+            with _as_os_error():
+                found = self._store.ls(self._path(name), detail=True, refresh=True)
+        except FileNotFoundError:
+            return {}
+        entries = {}
+        for item in found:
+            # Consoles and copying tools leave an empty object named after the folder itself.
+            if item["name"].startswith(prefix) and (
+                child := item["name"][len(prefix) :].strip("/")
+            ):
+                if item["type"] == "directory" or item["name"].endswith("/"):
+                    entries[child] = Entry("folder")
+                else:
+                    entries.setdefault(child, Entry("file", int(item["size"])))
+        return entries
+
+    def read(self, name: str) -> bytes:
+        with _as_os_error():
+            return self._store.cat_file(self._path(name))
+
+    def read_exactly(self, name: str, size: int) -> Content:
+        content = self.read(name)
+        if len(content) != size:
+            raise OSError(errno.EIO, "The object changed while it was read", self.location(name))
+        return content
+
+    def write(self, name: str, content: Content) -> None:
+        with _as_os_error():
+            if len(content) <= _PART_BYTES:
+                self._store.pipe_file(self._path(name), bytes(content))
+                return
+            # In parts, so that the library never holds a second copy of a large state.
+            file = self._store.open(self._path(name), "wb", block_size=_PART_BYTES)
+            try:
+                for start in range(0, len(content), _PART_BYTES):
+                    file.write(content[start : start + _PART_BYTES])
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    file.discard()
+                file.closed = True  # Closing would publish the parts sent so far.
+                raise
+            file.close()
+
+    def create(self, name: str, content: bytes) -> None:
+        with _as_os_error():
+            self._store.pipe_file(self._path(name), content, mode="create")
+
+    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
+        with _as_os_error():
+            self._store.put_file(os.fspath(local_file), self._path(name))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            self._store.rm_file(self._path(name))
+
+    def commit(
+        self,
+        name: str,
+        files: Mapping[str, Sequence[Content]],
+        seal: tuple[str, Callable[[], bytes]],
+        guard: Callable[[], None],
+    ) -> None:
+        guard()
+        if seal[0] in self.list(name):
+            raise FileExistsError(
+                errno.EEXIST, "A checkpoint is never replaced", self.location(name)
+            )
+        for file, parts in files.items():
+            self.write(f"{name}/{file}", parts[0] if len(parts) == 1 else b"".join(parts))
+        sealed = seal[1]()
+        guard()
+        self.write(f"{name}/{seal[0]}", sealed)
+
+    def discard(self, name: str, seal_name: str) -> None:
+        for file in sorted(self.list(name), key=lambda file: file != seal_name):
+            self.remove(f"{name}/{file}")
+
+    def move(self, name: str, new_name: str) -> None:
+        with _as_os_error():
+            paths = self._store.find(self._path(name))
+            for path in paths:
+                self._store.cp_file(path, self._path(new_name) + path[len(self._path(name)) :])
+            for path in paths:
+                self._store.rm_file(path)
+
+    def clear_leftovers(self, *, unfinished_writes: bool) -> None:
+        """There are no temporary names here: what a crash leaves is a checkpoint with no seal."""
+
+    def _path(self, name: str) -> str:
+        return f"{self._key}/{name}" if name else self._key
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """The stores' libraries have their own classes for missing credentials, timeouts and so on."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"{type(error).__name__}: {error}") from error

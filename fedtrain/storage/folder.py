@@ -1,0 +1,139 @@
+"""A run folder, on a disk or in a bucket."""
+
+import abc
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from fedtrain.core.errors import UsageError
+
+Content = bytes | memoryview
+
+QUARANTINE = "quarantine"
+
+# One slash is enough, because pathlib turns s3://bucket into s3:/bucket.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(/+)(.*)", re.DOTALL)
+
+
+class Entry(NamedTuple):
+    kind: Literal["file", "folder", "symbolic link", "special file"]
+    size: int = 0
+
+
+class RunFolder(abc.ABC):
+    """Names are relative to the folder, with `/` between their parts. Failures are OSErrors."""
+
+    is_local: bool
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def __str__(self) -> str:
+        return self._root
+
+    def location(self, name: str = "") -> str:
+        """Returns the path or URL of an entry."""
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+    def entry(self, name: str) -> Entry | None:
+        parent, _, last = name.rpartition("/")
+        return self.list(parent).get(last)
+
+    @abc.abstractmethod
+    def list(self, name: str = "") -> dict[str, Entry]:
+        """Returns what a folder holds just now: nothing, if there is no such folder."""
+
+    @abc.abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abc.abstractmethod
+    def read_exactly(self, name: str, size: int) -> Content:
+        """Reads a plain file that `list` showed with this size."""
+
+    @abc.abstractmethod
+    def write(self, name: str, content: Content) -> None:
+        """Makes or replaces a file, all at once."""
+
+    @abc.abstractmethod
+    def create(self, name: str, content: bytes) -> None:
+        """Makes a file. Of several jobs that try, all but one get FileExistsError."""
+
+    @abc.abstractmethod
+    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
+        """Like `write`, with the content of a local file."""
+
+    @abc.abstractmethod
+    def remove(self, name: str) -> None:
+        """Removes a file, if it is there."""
+
+    @abc.abstractmethod
+    def commit(
+        self,
+        name: str,
+        files: Mapping[str, Sequence[Content]],
+        seal: tuple[str, Callable[[], bytes]],
+        guard: Callable[[], None],
+    ) -> None:
+        """Durably makes a new folder, which has its `seal` file only if it has all of `files`.
+
+        `guard` is called first, and again just before the step that completes it.
+        """
+
+    @abc.abstractmethod
+    def discard(self, name: str, seal_name: str) -> None:
+        """Deletes a folder that `commit` made, so that a part of it never passes for the whole."""
+
+    @abc.abstractmethod
+    def move(self, name: str, new_name: str) -> None:
+        """Moves a file, a link or a folder."""
+
+    @abc.abstractmethod
+    def clear_leftovers(self, *, unfinished_writes: bool) -> None:
+        """Finishes earlier deletions and, if asked, deletes what interrupted writes left."""
+
+    def set_aside(self, name: str) -> str:
+        """Moves an entry into the quarantine folder, and returns where it now is."""
+        taken, new_name, count = self.list(QUARANTINE), name, 1
+        while new_name in taken:
+            count += 1
+            new_name = f"{name}.{count}"
+        self.move(name, f"{QUARANTINE}/{new_name}")
+        return self.location(f"{QUARANTINE}/{new_name}")
+
+
+Location = str | os.PathLike[str] | RunFolder
+
+
+def open_folder(location: Location, *names: str) -> RunFolder:
+    """Returns the folder at a path or URL, or the one at `names` below it. Creates nothing."""
+    if isinstance(location, RunFolder) and not names:
+        return location
+    text = str(location) if isinstance(location, RunFolder) else os.fspath(location)
+    url = _URL.fullmatch(text)
+    scheme = url[1].lower() if url else "file"
+    if scheme == "file":
+        from fedtrain.storage.local_folder import LocalFolder
+
+        if not text:
+            raise UsageError("The folder's path is empty. Use . for the current folder.")
+        return LocalFolder(os.path.join("/" + url[3] if url else os.path.expanduser(text), *names))
+
+    from fedtrain.storage.bucket_folder import BucketFolder
+
+    parts = "/".join((url[3] if url else "", *names)).split("/")
+    return BucketFolder(scheme, "/".join(part for part in parts if part))
+
+
+def split_location(location: Location) -> tuple[RunFolder, str]:
+    """Returns the folder that holds a path or URL, and its name there."""
+    folder = open_folder(location)
+    text = str(folder)
+    if folder.is_local:
+        is_relative_name = os.path.basename(text.rstrip("/")) in (".", "..")
+        parent, name = os.path.split(
+            os.path.abspath(text) if is_relative_name else text.rstrip("/")
+        )
+        return open_folder(parent or "."), name
+    parent, _, name = text.rpartition("/")
+    return open_folder(parent), name

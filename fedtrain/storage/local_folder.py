@@ -1,0 +1,172 @@
+"""A run folder on a file system, where a rename is the step that cannot be half done."""
+
+import concurrent.futures
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fedtrain.storage.folder import Content, Entry, RunFolder
+
+_UNFINISHED = ".fedtrain-new-"
+_DISCARDED = ".fedtrain-old-"
+_STRIDE_BYTES = 8 * 2**20
+
+
+class LocalFolder(RunFolder):
+    is_local = True
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        try:
+            names = os.listdir(self.location(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        entries = {item: self.entry(os.path.join(name, item)) for item in names}
+        return {item: entry for item, entry in entries.items() if entry}
+
+    def entry(self, name: str) -> Entry | None:
+        try:
+            status = os.lstat(self.location(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if stat.S_ISREG(status.st_mode):
+            return Entry("file", status.st_size)
+        if stat.S_ISDIR(status.st_mode):
+            return Entry("folder")
+        return Entry("symbolic link" if stat.S_ISLNK(status.st_mode) else "special file")
+
+    def read(self, name: str) -> bytes:
+        with open(self.location(name), "rb") as file:
+            return file.read()
+
+    def read_exactly(self, name: str, size: int) -> Content:
+        content = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which fill faster.
+        descriptor = os.open(self.location(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(descriptor, "rb") as file:
+            if file.readinto(content) != size:
+                raise OSError(errno.EIO, "The file changed while it was read", self.location(name))
+        return content
+
+    def write(self, name: str, content: Content) -> None:
+        with self._replacing(name) as temporary:
+            _write_durably(temporary, content)
+
+    def create(self, name: str, content: bytes) -> None:
+        _write_durably(self.location(name), content)
+
+    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
+        with self._replacing(name) as temporary:
+            shutil.copyfile(local_file, temporary)
+            _sync(temporary)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.location(name))
+
+    def commit(
+        self,
+        name: str,
+        files: Mapping[str, Sequence[Content]],
+        seal: tuple[str, Callable[[], bytes]],
+        guard: Callable[[], None],
+    ) -> None:
+        guard()
+        if self.entry(name):
+            raise FileExistsError(
+                errno.EEXIST, "A checkpoint is never replaced", self.location(name)
+            )
+        with self._replacing(name) as temporary, concurrent.futures.ThreadPoolExecutor(1) as pool:
+            sealed = pool.submit(seal[1])  # Digests are worked out while the disk is busy.
+            os.mkdir(temporary)
+            for file, parts in files.items():
+                _write_durably(os.path.join(temporary, file), *parts)
+            _write_durably(os.path.join(temporary, seal[0]), sealed.result())
+            _sync(temporary)
+            guard()
+        _sync(self._root)
+
+    def discard(self, name: str, seal_name: str) -> None:
+        os.rename(self.location(name), self.location(_DISCARDED + secrets.token_hex(8)))
+
+    def move(self, name: str, new_name: str) -> None:
+        make_folders(os.path.dirname(self.location(new_name)))
+        os.rename(self.location(name), self.location(new_name))
+
+    def clear_leftovers(self, *, unfinished_writes: bool) -> None:
+        prefixes = (_DISCARDED, _UNFINISHED) if unfinished_writes else (_DISCARDED,)
+        failure = None
+        for name in os.listdir(self._root):
+            if name.startswith(prefixes):
+                try:
+                    _delete(self.location(name))
+                except OSError as error:  # One busy folder must not make the others pile up.
+                    failure = error
+        if failure:
+            raise failure
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[str]:
+        """Yields a temporary path, which gets the real name if the block succeeds."""
+        target = self.location(name)
+        make_folders(os.path.dirname(target))
+        temporary = self.location(_UNFINISHED + secrets.token_hex(8))
+        try:
+            yield temporary
+            os.rename(temporary, target)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _delete(temporary)
+            raise
+
+
+def make_folders(path: str) -> list[str]:
+    """Durably makes a folder and its parents. Returns those that were missing, deepest first."""
+    missing = []
+    path = os.path.abspath(path)
+    while not os.path.lexists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    for folder in reversed(missing):
+        os.makedirs(folder, exist_ok=True)
+        _sync(os.path.dirname(folder))
+    return missing
+
+
+def _write_durably(path: str, *parts: Content) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        written = 0
+        for part in parts:
+            rest = memoryview(part)
+            while rest:
+                count = os.write(descriptor, rest[:_STRIDE_BYTES])
+                rest, written = rest[count:], written + count
+                if count == _STRIDE_BYTES and hasattr(os, "posix_fadvise"):
+                    # Sets the disk to work now, and frees the cache of what it has taken.
+                    os.posix_fadvise(descriptor, 0, written, os.POSIX_FADV_DONTNEED)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: str) -> None:
+    if stat.S_ISDIR(os.lstat(path).st_mode):
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
