@@ -6,15 +6,15 @@ The names in `__all__` are public. Everything else in the package is internal.
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name's home, imported on first use so that `import fedtrain` stays instant.
 _PUBLIC_NAMES = {
     "ArrayClient": "fedtrain.data.clients",
-    "ClientUpdate": "fedtrain.algorithms.fedavg",
+    "ClientUpdate": "fedtrain.algorithms.contract",
     "FedAvg": "fedtrain.algorithms.fedavg",
     "FedtrainError": "fedtrain.core.errors",
-    "STOP": "fedtrain.loop.rounds",
+    "STOP": "fedtrain.loop.hook_protocol",
     "ServerState": "fedtrain.core.state",
     "UsageError": "fedtrain.core.errors",
     "create_process": "fedtrain.assembly.process",
@@ -22,9 +22,10 @@ _PUBLIC_NAMES = {
     "derive_rng": "fedtrain.core.randomness",
     "derive_seed": "fedtrain.core.randomness",
     "federated_data": "fedtrain.data.loading",
-    "run": "fedtrain.loop.rounds",
+    "run": "fedtrain.assembly.run",
     "sample_cohort": "fedtrain.algorithms.sampling",
-    "train": "fedtrain.cli.binaries",
+    "traceable": "fedtrain.algorithms.contract",
+    "train": "fedtrain.assembly.training",
     "train_from_flags": "fedtrain.cli.binaries",
 }
 _PUBLIC_MODULES = ("checkpoint_utils", "optimizers", "training_loops")

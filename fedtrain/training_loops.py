@@ -19,7 +19,8 @@ from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
-from fedtrain.loop import rounds as loop
+from fedtrain.assembly.run import run
+from fedtrain.loop.hook_protocol import STOP
 from fedtrain.storage.folder import open_folder, split_location
 
 __all__ = [
@@ -85,7 +86,7 @@ def federated_averaging_training_loop(
     hooks = [] if metrics_hook is None else [_Periodic(metrics_hook, rounds_per_eval, total_rounds)]
     process = build_legacy_process(model_fn, server_optimizer_fn, client_optimizer_fn, seed)
     with contextlib.closing(process):
-        return loop.run(
+        return run(
             process,
             client_datasets_fn,
             total_rounds,
@@ -93,7 +94,7 @@ def federated_averaging_training_loop(
             hooks=hooks,
             # FLARS's state is laid out like that of SGD with momentum, and means something else.
             config={
-                "server_optimizer": (process.settings.server_optimizer, OnChange.NEEDS_NEW_RUN)
+                "server_optimizer": (process.method.server.optimizer, OnChange.NEEDS_NEW_RUN)
             },
             rounds_per_checkpoint=every,
             **checkpoint_flags,
@@ -123,7 +124,7 @@ class _Periodic:
     def __call__(self, state: ServerState, metrics: Any, round_num: int) -> Any:
         if round_num in (0, self._last_round) or (self._period and round_num % self._period == 0):
             returned = self._hook(state, metrics, round_num)
-            if returned is loop.STOP or isinstance(returned, Mapping):
+            if returned is STOP or isinstance(returned, Mapping):
                 return returned
         return None
 
@@ -161,7 +162,7 @@ def write_checkpoint(
     )
     if checkpoint_dir is not None:
         snapshot = format.Snapshot.take(checkpoint, CHECKPOINT_PREFIX)
-        with Checkpointer(open_folder(checkpoint_dir), _SETTINGS) as checkpointer:
+        with _locked(checkpoint_dir) as checkpointer:
             _write_or_renew(checkpointer.store, snapshot, checkpoint)
             checkpointer.store.prune(_SETTINGS.keep_checkpoints, checkpoint.round_num)
 
@@ -197,11 +198,15 @@ def maybe_read_latest_checkpoint(
     if root_checkpoint_dir is None:
         return server_state, 0
     fresh = Checkpoint(server_state, initial_layout=templates.fixed_layout(server_state))
-    with Checkpointer(open_folder(root_checkpoint_dir), _SETTINGS) as checkpointer:
+    with _locked(root_checkpoint_dir) as checkpointer:
         if checkpoint := checkpointer.resume(fresh, config={}):
             return nest.restore(checkpoint.state, server_state), checkpoint.round_num
         checkpointer.save(fresh)
     return server_state, 0
+
+
+def _locked(folder: Path) -> Checkpointer:
+    return Checkpointer(open_folder(folder), _SETTINGS, saved_models.read_checkpoint)
 
 
 def _checked_round(round_num: Any) -> int:
@@ -225,7 +230,8 @@ def _write_or_renew(store: CheckpointStore, snapshot: format.Snapshot, new: Chec
             store.set_aside(name)
             store.write(snapshot)
             return
-    # One more zero names the same round, so a sound copy of it exists at every moment.
+    # The old copy must go before the new one can take its name. Meanwhile a stand-in, named with
+    # one more leading zero, holds the same round, so that a crash here loses nothing.
     stand_in = name.replace(CHECKPOINT_PREFIX, f"{CHECKPOINT_PREFIX}0", 1)
     if store.folder.entry(stand_in):
         store.delete(stand_in)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.benchmark.environments import default_cache
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.core.machine import processor_name, usable_cores
 
 
 def add_subset_option(parser: argparse.ArgumentParser, name: str, known: Collection[str]) -> None:
@@ -38,7 +38,7 @@ def add_rounds_option(parser: argparse.ArgumentParser) -> None:
 
 
 def machine() -> str:
-    return f"{runtime.usable_cores()} cores of {runtime.processor_name()}"
+    return f"{usable_cores()} cores of {processor_name()}"
 
 
 def with_quartiles(secs: Sequence[float]) -> str:

@@ -1,1 +1,1 @@
-"""One file for each paper. Each states only where it departs from `fedavg.FedAvg`."""
+"""The round, what it asks of algorithms and engines, and a file for each paper."""

@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.algorithms.work import Engine, RoundResult, RoundWork
+from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.state import ModelWeights, ServerState
-from fedtrain.data.clients import Client, Examples, FederatedData
-from fedtrain.evaluation.packing import join_rows, map_features
+from fedtrain.data.clients import Client, Examples, FederatedData, join_rows
 
 _log = logging.getLogger(__name__)
 CohortFn = Callable[[int], Sequence[Client]]
@@ -25,7 +23,7 @@ _SMALLEST_SHARE = 1e-7  # Keeps the logarithm finite for a class that nobody has
 
 def build_baseline(
     name: str,
-    training: TrainingSettings,
+    rate: Callable[[int], float],
     engine: Engine,
     data: FederatedData,
     cohort_fn: CohortFn,
@@ -33,7 +31,6 @@ def build_baseline(
     seed: int,
 ) -> tuple[Any, CohortFn]:
     """Returns the process and its `client_datasets_fn`, given the federated run's `cohort_fn`."""
-    rate = training.schedule("client")
     if name == "alone":
         _log.info("Each client trains a model of its own. The saved model is the largest client's.")
         return _Alone(engine, seed, rate), cohort_fn
@@ -45,14 +42,14 @@ def build_baseline(
 
 def train_locally(
     engine: Engine, weights: ModelWeights, client: Client, round_num: int, learning_rate: float
-) -> tuple[ModelWeights, RoundResult]:
+) -> tuple[ModelWeights, ClientResults]:
     """Returns one client's weights after its local epochs: as they were, if it cannot train."""
-    result = engine.run_round(RoundWork(weights, round_num, learning_rate, "uniform"), [client])
+    result = engine.run_clients(ClientWork(weights, round_num, learning_rate, "uniform"), [client])
     if not result.finished:
         return weights, result
-    changes = zip(weights.trainable.items(), result.weighted_sums["delta"], strict=True)
+    changes = zip(weights.trainable.items(), result.delta, strict=True)
     trained = {name: np.asarray(old + delta, old.dtype) for (name, old), delta in changes}
-    return ModelWeights(trained, result.non_trainable), result
+    return ModelWeights(trained, result.non_trainable(weights)), result
 
 
 def own_weights(state: ServerState, client_id: str) -> ModelWeights:
@@ -113,8 +110,7 @@ class _PooledClient:
         return sum(member.num_examples for member in self.members)
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
-        xs, ys = zip(*(m.load(rng) for m in self.members if m.num_examples), strict=True)
-        return map_features(join_rows, *xs), join_rows(*ys)
+        return join_rows(*(member.load(rng) for member in self.members if member.num_examples))
 
 
 @dataclasses.dataclass(frozen=True)

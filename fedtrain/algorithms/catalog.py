@@ -1,7 +1,7 @@
-"""From settings to an algorithm and a chain of aggregators."""
+"""The built-in algorithms and aggregators by name, and the method that a run's flags choose."""
 
-import logging
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fedtrain.algorithms.aggregators.base import Combiner, Mean, Stage
 from fedtrain.algorithms.aggregators.bounds import Clipping, Zeroing
@@ -12,38 +12,101 @@ from fedtrain.algorithms.aggregators.quantization import Quantization
 from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.fedprox import FedProx
 from fedtrain.algorithms.fedsgd import FedSGD
-from fedtrain.algorithms.flars import FlarsClients
+from fedtrain.algorithms.flars_clients import FlarsClients
+from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.mime_lite import MimeLite
 from fedtrain.algorithms.scaffold import Scaffold
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.algorithms.work import StatelessOptimizer
+from fedtrain.algorithms.settings import (
+    OPTIMIZER_ARGUMENTS,
+    AggregatorChoice,
+    AlgorithmChoice,
+    LocalTraining,
+    OptimizerArguments,
+    RoundSettings,
+)
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
-from fedtrain.optimizers.rules import SGD
+from fedtrain.core.settings import Section, build, options_of, values_of
+from fedtrain.optimizers.catalog import parse_arguments, rule_of
+from fedtrain.optimizers.rules import Optimizer
+from fedtrain.optimizers.settings import (
+    ClientOptimizerSettings,
+    OptimizerSettings,
+    ServerOptimizerSettings,
+)
 
-_log = logging.getLogger(__name__)
+ALGORITHMS: dict[str, type[FedAvg]] = {
+    "fedavg": FedAvg,
+    "fedsgd": FedSGD,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+    "mime_lite": MimeLite,
+}
+# What --aggregator can name.
+STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Zeroing, Clipping)}
+COMBINERS: dict[str, type[Combiner]] = {c.name: c for c in (Mean, Median, TrimmedMean, Krum)}
+# The links that a flag of their own adds at the end. Rounding comes before the private mean's
+# clip, so that it cannot take an update past it.
+_SWITCHED_ON: tuple[type[Stage], ...] = (Quantization, PrivateMean)
+_LINKS = (*STAGES.values(), *COMBINERS.values(), *_SWITCHED_ON)
+# Whose clients send what a server optimizer's `needs_extras` asks for.
+_SENDERS: dict[tuple[str, ...], type[FedAvg]] = {rule_of("flars").needs_extras: FlarsClients}
+
+SECTIONS = (
+    Section("Rounds and local training.", (RoundSettings, LocalTraining)),
+    Section("Optimizers.", (ClientOptimizerSettings, ServerOptimizerSettings, OptimizerArguments)),
+    Section("Algorithms.", (AlgorithmChoice, *ALGORITHMS.values())),
+    Section("Aggregators.", (AggregatorChoice, *_LINKS)),
+)
+OPTIONS = options_of(*SECTIONS)
 
 
-def build_algorithm(
-    settings: TrainingSettings, client_optimizer: StatelessOptimizer, num_clients: int | None
-) -> FedAvg:
-    if settings.algorithm in ("fedsgd", "scaffold") and client_optimizer != SGD():
-        raise UsageError(f"{settings.algorithm} needs plain SGD as the client optimizer.")
-    match settings.algorithm:
-        case "fedavg":
-            return FlarsClients() if settings.server_optimizer == "flars" else FedAvg()
-        case "fedsgd":
-            if settings.client_learning_rate != TrainingSettings().client_learning_rate:
-                _log.warning("fedsgd ignores --client_learning_rate. Use --server_learning_rate.")
-            return FedSGD(settings.client_clip_norm)
-        case "fedprox":
-            return FedProx(cast(float, settings.proximal_strength))
-        case "scaffold":
-            return Scaffold(_population(num_clients, "scaffold"))
-        case "mime_lite":
-            return MimeLite(client_optimizer)
-    found = user_code.load(settings.algorithm, "--algorithm")
-    with user_code.blaming(f"--algorithm={settings.algorithm}"):
+def choose_method(
+    flags: Mapping[str, Any],
+    make_optimizer: Callable[[OptimizerSettings], Optimizer],
+    own_algorithm: FedAvg | None = None,
+) -> Method:
+    """Returns the method that the flags describe, if it makes sense.
+
+    Args:
+      flags: Values by flag name. Those that are left out have their defaults.
+      make_optimizer: Builds one side's optimizer. Only a caller above can build those of Keras.
+      own_algorithm: The user's. Until that is loaded, FedAvg stands in for a `file.py:Class`.
+    """
+    flags = {name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()}
+    kind, algorithm_flag = _algorithm_kind(flags, own_algorithm)
+    if flags["server_learning_rate"] is None:
+        flags["server_learning_rate"] = kind.default_server_rates.get(flags["server_optimizer"])
+    client = build(ClientOptimizerSettings, flags, given_arguments=_arguments(flags, "client"))
+    server = build(ServerOptimizerSettings, flags, given_arguments=_arguments(flags, "server"))
+    client_optimizer = make_optimizer(client)
+    algorithm = own_algorithm or build(
+        kind, flags, client_optimizer=client_optimizer, client_clip_norm=flags["client_clip_norm"]
+    )
+    aggregator = _aggregator(flags)
+    chosen = values_of(*([] if own_algorithm else [algorithm]), *aggregator.links)
+    _refuse_unused(flags, chosen)
+    others = options_of(OptimizerArguments, *SECTIONS[2:])
+    switch = aggregator.combiner.switched_on_by
+    return Method(
+        round=build(RoundSettings, flags),
+        local_training=build(LocalTraining, flags),
+        client=client,
+        server=server,
+        client_optimizer=client_optimizer,
+        server_optimizer=make_optimizer(server),
+        algorithm=algorithm,
+        aggregator=aggregator,
+        algorithm_flag=algorithm_flag,
+        combiner_flag=f"--{switch}" if switch else f"--aggregator={flags['aggregator']}",
+        other_flags={name: chosen.get(name, flags[name]) for name in others},
+    )
+
+
+def load_algorithm(reference: str) -> FedAvg:
+    """Returns the user's own, given as `file.py:name` or `module:name`."""
+    found = user_code.load(reference, "--algorithm")
+    with user_code.blaming(f"--algorithm={reference}"):
         return as_algorithm(found)
 
 
@@ -59,41 +122,65 @@ def as_algorithm(given: Any) -> FedAvg:
     return given
 
 
-def build_chain(settings: TrainingSettings, num_clients: int | None) -> Chain:
-    bounds = {
-        "zeroing": Zeroing(settings.zeroing_norm),
-        "clipping": Clipping(settings.clipping_norm),
-    }
-    stages: list[Stage] = [bounds[name] for name in settings.aggregators[:-1]]
-    if settings.quantization_bits:
-        # Before the private mean's clip, so that rounding cannot take an update past it.
-        stages.append(Quantization(settings.quantization_bits))
-    return Chain(tuple(stages), _build_combiner(settings, num_clients))
+def _arguments(flags: Mapping[str, Any], side: str) -> dict[str, Any]:
+    return parse_arguments(flags[OPTIMIZER_ARGUMENTS], side, flags[f"{side}_optimizer"])
 
 
-def _build_combiner(settings: TrainingSettings, num_clients: int | None) -> Combiner:
-    if settings.dp_noise_multiplier is not None:
-        population = _population(num_clients, "dp_noise_multiplier")
-        if settings.dp_delta * population >= 1:
-            _log.warning(
-                "--dp_delta=%g promises nothing among %d clients. Set it well below %g.",
-                *(settings.dp_delta, population, 1 / population),
-            )
-        _log.info("Privacy is simulated: the noise comes from --seed, which checkpoints hold.")
-        return PrivateMean(
-            settings.dp_noise_multiplier, settings.dp_clip_norm, settings.dp_delta, population
-        )
-    return {
-        "mean": Mean(),
-        "median": Median(),
-        "trimmed_mean": TrimmedMean(settings.byzantine_fraction),
-        "krum": Krum(settings.byzantine_fraction, settings.krum_selected),
-    }[settings.aggregators[-1]]
-
-
-def _population(num_clients: int | None, needed_by: str) -> int:
-    if num_clients is None or num_clients < 1:
+def _algorithm_kind(flags: Mapping[str, Any], own: FedAvg | None) -> tuple[Any, str]:
+    """Returns the algorithm's class, or the user's instance, and the flag that chose it."""
+    name, optimizer = flags["algorithm"], flags["server_optimizer"]
+    if name not in ALGORITHMS and ":" not in name:
         raise UsageError(
-            f"{needed_by} needs num_clients, the size of the population that cohorts come from."
+            f"--algorithm={name} is unknown. Choose from: {', '.join(ALGORITHMS)}; or give your "
+            "own as file.py:Class. FedAdam and its kin, and FLARS, are set by --server_optimizer."
         )
-    return num_clients
+    if not (extras := rule_of(optimizer).needs_extras):
+        return own or ALGORITHMS.get(name, FedAvg), f"--algorithm={name}"
+    if name != OPTIONS["algorithm"].default:
+        raise UsageError(
+            f"--server_optimizer={optimizer} decides what clients send, so it takes no other "
+            f"algorithm. Drop it, or --algorithm={name}."
+        )
+    return _SENDERS[extras], f"--server_optimizer={optimizer}"
+
+
+def _aggregator(flags: Mapping[str, Any]) -> Chain:
+    text = flags["aggregator"]
+    names = [n.strip() for n in text.replace("robust", "zeroing+clipping").replace(",", "+").split("+")]
+    *stages, combiner = (*names, Mean.name) if names[-1] in STAGES else names
+    if combiner not in COMBINERS or len({*stages} & {*STAGES}) != len(stages):
+        raise UsageError(
+            f"--aggregator={text} is not a chain of aggregators. Give any of "
+            f"{' and '.join(STAGES)} (robust is both), once each, then at most one of "
+            f"{', '.join(COMBINERS)}, joined by +. An example: clipping+median."
+        )
+    links, last = [STAGES[name] for name in stages], COMBINERS[combiner]
+    for link in _SWITCHED_ON:
+        if flags[str(link.switched_on_by)] is None:
+            continue
+        if not issubclass(link, Combiner):
+            links.append(link)
+        elif stages or not last.is_weighted_mean:
+            raise UsageError(
+                f"--{link.switched_on_by} clips and averages by itself, and its epsilon would not "
+                f"cover --aggregator={text}. Remove that flag; --dp_clip_norm sets the clip."
+            )
+        else:
+            last = link
+    return Chain(tuple(build(link, flags) for link in links), build(last, flags))
+
+
+def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    """Refuses a flag of an algorithm or link that is not in use, which would be ignored."""
+    for name, option in options_of(*ALGORITHMS.values(), *_LINKS).items():
+        if name not in chosen and flags[name] and flags[name] != option.default:
+            needed = [f"--algorithm={n}" for n, kind in ALGORITHMS.items() if name in options_of(kind)]
+            needed += [
+                f"--{link.switched_on_by or f'aggregator={link.name}'}"
+                for link in _LINKS
+                if name in options_of(link)
+            ]
+            raise UsageError(
+                f"--{name}={flags[name]} has no effect without {' or '.join(needed)}. "
+                "Add that, or remove it."
+            )

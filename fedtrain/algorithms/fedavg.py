@@ -1,45 +1,16 @@
 """Federated averaging (McMahan et al., 2017, arXiv 1602.05629), the base of every algorithm."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from fedtrain.algorithms.work import Training
+from fedtrain.algorithms.contract import (
+    Aggregate,
+    ClientUpdate,
+    Participant,
+    only_trains,
+    traceable,
+)
 from fedtrain.core.state import Arrays
-
-
-@dataclasses.dataclass(frozen=True)
-class Participant:
-    """One client in one round. `engine.work.LocalClient` describes `train` and `gradient`."""
-
-    id: str
-    seed: int  # The run's, for `derive_rng`.
-    round_num: int
-    learning_rate: float
-    train: Callable[..., Training]
-    gradient: Callable[[], Arrays]
-
-
-@dataclasses.dataclass(frozen=True)
-class ClientUpdate:
-    """What one client reports."""
-
-    delta: Arrays  # The way the weights should move. It passes through the aggregators.
-    extras: Mapping[str, Arrays] = dataclasses.field(default_factory=dict)  # Simply averaged.
-    state: Any = None  # Unless None, it is saved, and replaces this client's state.
-
-
-@dataclasses.dataclass(frozen=True)
-class Aggregate:
-    """What the server knows at the end of a round in which some client finished."""
-
-    delta: Arrays
-    extras: Mapping[str, Arrays]
-    weights: Arrays  # The trainable weights that the round began with.
-    seed: int
-    round_num: int
-    client_learning_rate: float
-    num_finished: int
 
 
 class FedAvg:
@@ -48,14 +19,37 @@ class FedAvg:
     To write an algorithm, override what differs. Keep whatever changes in the states that these
     methods return, never on `self`, and change no array in place. A state is None or a nest of
     dicts, lists, tuples, NumPy arrays and numbers.
+
+    The class attributes declare what the algorithm needs. A run that lacks it is refused.
+
+    Example:
+      >>> class HalfSteps(fedtrain.FedAvg):
+      ...     def server_update(self, state, aggregate):
+      ...         return state, [change / 2 for change in aggregate.delta]
+      >>> fedtrain.train(algorithm=HalfSteps, model="linear", total_rounds=2).round_num
+      2
     """
+
+    needs_uniform_weights: ClassVar[bool] = False  # Every client must count the same.
+    needs_plain_sgd: ClassVar[bool] = False  # As the client optimizer.
+    needs_population_size: ClassVar[bool] = False  # It reads `aggregate.population_size`.
+    sends_extras: ClassVar[bool] = False  # They would bypass a robust or private aggregator.
+    takes_local_steps: ClassVar[bool] = True
+    # By server optimizer, where that optimizer's own default would not suit the updates.
+    default_server_rates: ClassVar[Mapping[str, float]] = {}
 
     def initialize(self, weights: Arrays) -> Any:
         """Returns the algorithm's state, which is saved and is sent to each client."""
         return None
 
+    def initial_client_state(self, weights: Arrays) -> Any:
+        """Returns the `client_state` of a client that has not returned one yet."""
+        return None
+
+    @only_trains
+    @traceable
     def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:
-        """Does one client's work, on any thread or machine. `client_state` starts as None."""
+        """Does one client's work, on any thread or machine."""
         return ClientUpdate(client.train().delta)
 
     def server_update(self, state: Any, aggregate: Aggregate) -> tuple[Any, Arrays]:

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from fedtrain.algorithms.fedavg import Aggregate, ClientUpdate, FedAvg, Participant
-from fedtrain.algorithms.work import StatelessOptimizer
+from fedtrain.algorithms.contract import Aggregate, ClientUpdate, Participant, traceable
+from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.core.state import Arrays
+from fedtrain.optimizers.rules import Optimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,17 +16,20 @@ class MimeLite(FedAvg):
     The state advances once a round, on the mean gradient at the server's weights.
     """
 
-    optimizer: StatelessOptimizer
+    sends_extras = True
+
+    client_optimizer: Optimizer
 
     def initialize(self, weights: Arrays) -> Any:
-        return self.optimizer.initialize(weights)
+        return self.client_optimizer.initialize(weights)
 
+    @traceable
     def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:
         delta = client.train(fixed_optimizer_state=state).delta
         return ClientUpdate(delta, {"gradient": client.gradient()})
 
     def server_update(self, state: Any, aggregate: Aggregate) -> tuple[Any, Arrays]:
-        state, _ = self.optimizer.next(
+        state, _ = self.client_optimizer.next(
             state, aggregate.weights, aggregate.extras["gradient"], aggregate.client_learning_rate
         )
         return state, aggregate.delta

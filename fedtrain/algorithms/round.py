@@ -1,29 +1,24 @@
-"""A round, as every algorithm runs it: broadcast, client work, aggregation, server update."""
+"""A round, as every method runs it: sample, run the clients, aggregate, apply."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms import guards
-from fedtrain.algorithms.aggregators.base import Reports, Updates
-from fedtrain.algorithms.aggregators.chain import Chain
-from fedtrain.algorithms.client_task import DELTA, EXTRA, ClientTask, arrays_in, conform, layout_of
-from fedtrain.algorithms.fedavg import Aggregate, FedAvg
-from fedtrain.algorithms.flars import GRADIENT_NORMS
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.algorithms.work import Engine, RoundResult, RoundWork, StatelessOptimizer
+from fedtrain.algorithms.aggregators.base import Updates
+from fedtrain.algorithms.contract import Aggregate
+from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.sampling import Cohort
+from fedtrain.algorithms.work import ClientResults, ClientWork, Engine, conform
 from fedtrain.core import user_code
 from fedtrain.core.arrays import all_finite
 from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core.nest import arrays_in
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights, ServerState
-from fedtrain.data.clients import Client
-from fedtrain.data.conversion import as_client
-from fedtrain.optimizers.flars import FLARS
 
 _log = logging.getLogger(__name__)
 
@@ -36,26 +31,27 @@ class FederatedProcess:
     """
 
     engine: Engine
-    algorithm: FedAvg
-    chain: Chain
-    server_optimizer: StatelessOptimizer
-    client_rate: Callable[[int], float]
-    server_rate: Callable[[int], float]
-    settings: TrainingSettings
+    method: Method
     seed: int
+    population_size: int | None = None
+    # An algorithm from a file that a flag names fails in a few lines; one from Python, as it is.
+    blames_algorithm: bool = False
+
+    def __post_init__(self) -> None:
+        self.method.check_before_training(self.population_size)
 
     def initialize(self) -> ServerState:
         model = self.engine.initial_weights()
         if not all_finite(arrays_in(model)):
             raise UsageError("The model starts with NaN or infinite weights. Check where from.")
-        if self.chain.is_private:
-            guards.refuse_moving_statistics(model)
+        for link in self.method.aggregator.links:
+            link.check_model(model)
         weights = list(model.trainable.values())
-        with self._blaming_user_code():
-            algorithm_state = self.algorithm.initialize(weights)
+        with self._blaming():
+            algorithm_state = self.method.algorithm.initialize(weights)
         return ServerState(
             model=model,
-            optimizer_state=self.server_optimizer.initialize(weights),
+            optimizer_state=self.method.server_optimizer.initialize(weights),
             algorithm_state={"server": algorithm_state, "clients": {}},
             aggregator_state={},  # Filled as links run, so that a resumed run may change them.
             seed=self.seed,
@@ -63,176 +59,141 @@ class FederatedProcess:
 
     def next(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, dict[str, Any]]:
         """Runs one round on clients, `(x, y)` pairs or batched data sets."""
-        given = list(cohort)
-        sampled = [as_client(client, f"#{place}") for place, client in enumerate(given)]
-        guards.refuse_repeats(sampled)
-        state = dataclasses.replace(
-            state,
-            round_num=state.round_num + 1,
-            aggregator_state=self.chain.states(state.aggregator_state, state.round_num),
-        )
-        dropout_rate = self.settings.client_dropout_rate
-        present = [client for client in sampled if not drops_out(dropout_rate, state, client)]
-
-        with self._blaming_user_code():
-            result = self._run_clients(state, present)
-            if any(made is not client for made, client in zip(sampled, given, strict=True)):
-                guards.refuse_client_states(result)
-            seed = derive_seed(state.seed, state.round_num, purpose="aggregators")
-            reports = Reports(result.sums, len(result.finished), len(sampled), seed)
-            # An overflow is found by looking at the outcome, and reported as such.
-            with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-                new, finite = (
-                    self._update(state, result, reports) if result.finished else (state, True)
-                )
-
-        aggregator_state, aggregator_metrics = self.chain.advance(state.aggregator_state, reports)
-        new = dataclasses.replace(
-            new,
-            aggregator_state=aggregator_state,
-            non_finite_rounds=self._count_non_finite_rounds(state, result, finite),
-        )
-        return new, {
-            **result.metrics,
-            **aggregator_metrics,
-            "num_finished": len(result.finished),
-            "num_dropped": len(sampled) - len(present),
-            "num_empty": len(result.empty),
-            "num_non_finite": len(result.non_finite),
-            "update_non_finite": int(not finite),
-            "bytes_down": len(sampled) * _bytes((state.model, state.algorithm_state["server"])),
-            "bytes_up": len(result.finished) * self._bytes_of_an_update(state.model, result),
-            "client_learning_rate": self.client_rate(state.round_num),
-            "server_learning_rate": self.server_rate(state.round_num),
-            "sampled_clients": [client.id for client in sampled],
-            "finished_clients": result.finished,
-        }
+        state, clients = self._sample(state, cohort)
+        # An overflow is found by looking at the outcome, and reported as such.
+        with self._blaming(), np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            results = self._run_clients(state, clients)
+            aggregate, aggregator_state, aggregator_metrics = self._aggregate(state, clients, results)
+            new, is_finite = self._apply(state, aggregate, results) if aggregate else (state, True)
+        streak = self._non_finite_streak(state, results, is_finite)
+        new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
+        costs = self._metrics(state, clients, results, is_finite)
+        return new, {**results.metrics, **aggregator_metrics, **costs}
 
     def close(self) -> None:
-        """Ends the engine's threads. They also end with the interpreter."""
+        """Ends the engine's threads or actors. Threads also end with the interpreter."""
         self.engine.close()
 
-    def _run_clients(self, state: ServerState, clients: Sequence[Client]) -> RoundResult:
-        task = ClientTask(
-            self.algorithm,
-            state.algorithm_state["server"],
-            self.chain,
-            state.aggregator_state,
-            layout_of(list(state.model.trainable.values())),
-            state.seed,
-            state.round_num,
-        )
-        is_plain = type(self.algorithm).client_update is FedAvg.client_update
-        work = RoundWork(
+    def _sample(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, Cohort]:
+        """Opens the next round, and finds out which of its clients report."""
+        links = self.method.aggregator.states(state.aggregator_state, state.round_num)
+        state = dataclasses.replace(state, round_num=state.round_num + 1, aggregator_state=links)
+        dropout_rate = self.method.round.client_dropout_rate
+        return state, Cohort.of(cohort, dropout_rate, state.seed, state.round_num)
+
+    def _run_clients(self, state: ServerState, cohort: Cohort) -> ClientResults:
+        work = ClientWork(
             weights=state.model,
             round_num=state.round_num,
-            learning_rate=self.client_rate(state.round_num),
-            weighting=self.settings.weighting,
-            client_fn=None if is_plain and self.chain.is_plain_mean else task,
+            learning_rate=self.method.client.rate(state.round_num),
+            weighting=self.method.weighting,
+            seed=state.seed,
+            algorithm=self.method.algorithm,
+            algorithm_state=state.algorithm_state["server"],
+            aggregator=self.method.aggregator,
+            aggregator_state=state.aggregator_state,
         )
         saved = state.algorithm_state["clients"]
-        inputs = {client.id: saved[client.id] for client in clients if client.id in saved}
-        return self.engine.run_round(work, clients, inputs)
+        states = {client.id: saved[client.id] for client in cohort.present if client.id in saved}
+        results = self.engine.run_clients(work, cohort.present, states)
+        if results.client_states and not cohort.has_ids:
+            raise UsageError(
+                "This algorithm keeps a state for each client, so it must know who is who. "
+                "Give the clients as fedtrain.ArrayClient(id, x, y)."
+            )
+        return results
 
-    def _update(
-        self, state: ServerState, result: RoundResult, reports: Reports
-    ) -> tuple[ServerState, bool]:
-        """Returns the updated state, or `state` if that is not finite; and whether all was."""
-        aggregate = self._aggregate(state, result, reports)
-        layout = layout_of(aggregate.weights)
-        algorithm_state, delta = self.algorithm.server_update(
-            state.algorithm_state["server"], aggregate
+    def _aggregate(
+        self, state: ServerState, cohort: Cohort, results: ClientResults
+    ) -> tuple[Aggregate | None, Any, Any]:
+        """Returns the aggregate if any client finished, and the aggregator's state and metrics."""
+        aggregator, aggregate = self.method.aggregator, None
+        updates = Updates(
+            num_finished=len(results.finished),
+            num_sampled=len(cohort.sampled),
+            weighted_sum=results.delta,
+            total_weight=results.total_weight,
+            each=list(results.each_delta.values()),
+            counts=results.counts,
+            population_size=self.population_size,
+            seed=derive_seed(state.seed, state.round_num, purpose="aggregators"),
         )
-        delta = conform(delta, layout, f"{type(self.algorithm).__name__}.server_update")
-        step = (
+        if results.finished:
+            aggregate = Aggregate(
+                delta=aggregator.combine(state.aggregator_state, updates),
+                extras={
+                    name: [total / results.total_weight for total in totals]
+                    for name, totals in results.extras.items()
+                },
+                weights=list(state.model.trainable.values()),
+                seed=state.seed,
+                round_num=state.round_num,
+                client_learning_rate=self.method.client.rate(state.round_num),
+                num_finished=len(results.finished),
+                population_size=self.population_size,
+            )
+        return aggregate, *aggregator.advance(state.aggregator_state, updates)
+
+    def _apply(
+        self, state: ServerState, aggregate: Aggregate, results: ClientResults
+    ) -> tuple[ServerState, bool]:
+        """Returns the new state, or `state` if that is not finite; and whether all was finite."""
+        algorithm, optimizer = self.method.algorithm, self.method.server_optimizer
+        server_state, delta = algorithm.server_update(state.algorithm_state["server"], aggregate)
+        delta = conform(delta, state.model, f"{type(algorithm).__name__}.server_update")
+        optimizer_state, weights = optimizer.next(
             state.optimizer_state,
             aggregate.weights,
             [-change for change in delta],
-            self.server_rate(state.round_num),
+            self.method.server.rate(state.round_num),
+            *(array for name in optimizer.needs_extras for array in aggregate.extras[name]),
         )
-        had_gradient = True
-        if isinstance(self.server_optimizer, FLARS):
-            had_gradient = all_finite(delta)  # Without one, FLARS still takes its momentum step.
-            norms = aggregate.extras[GRADIENT_NORMS][0]
-            optimizer_state, weights = self.server_optimizer.next(*step, norms)
-        else:
-            optimizer_state, weights = self.server_optimizer.next(*step)
-
-        model = ModelWeights(
-            dict(
-                zip(state.model.trainable, conform(weights, layout, "The optimizer"), strict=True)
-            ),
-            # Moving statistics get no noise, so a private run must not take them.
-            state.model.non_trainable if self.chain.is_private else result.non_trainable,
-        )
-        if not all_finite(arrays_in((model, optimizer_state, algorithm_state))):
+        weights = conform(weights, state.model, "The optimizer")
+        model = state.model._replace(trainable=dict(zip(state.model.trainable, weights, strict=True)))
+        if self.method.aggregator.combiner.keeps_moving_statistics:
+            model = model._replace(non_trainable=results.non_trainable(state.model))
+        if not all_finite(arrays_in((model, optimizer_state, server_state))):
             return state, False
         clients = state.algorithm_state["clients"]
-        if changed := {
-            key: kept.state for key, kept in result.kept.items() if kept.state is not None
-        }:
-            clients = clients | changed
+        clients = clients | results.client_states if results.client_states else clients
         new = dataclasses.replace(
             state,
             model=model,
             optimizer_state=optimizer_state,
-            algorithm_state={"server": algorithm_state, "clients": clients},
+            algorithm_state={"server": server_state, "clients": clients},
         )
-        return new, had_gradient
+        return new, all_finite(delta)  # An optimizer may have stepped on its momentum alone.
 
-    def _aggregate(self, state: ServerState, result: RoundResult, reports: Reports) -> Aggregate:
-        updates = Updates(
-            weighted_sum=result.weighted_sums.get(DELTA, []),
-            total_weight=result.total_weight,
-            each=[kept.delta for kept in result.kept.values() if kept.delta is not None],
-        )
-        return Aggregate(
-            delta=self.chain.combine(state.aggregator_state, updates, reports),
-            extras={
-                name.removeprefix(EXTRA): [total / result.total_weight for total in totals]
-                for name, totals in result.weighted_sums.items()
-                if name != DELTA
-            },
-            weights=list(state.model.trainable.values()),
-            seed=state.seed,
-            round_num=state.round_num,
-            client_learning_rate=self.client_rate(state.round_num),
-            num_finished=len(result.finished),
-        )
-
-    def _count_non_finite_rounds(
-        self, state: ServerState, result: RoundResult, finite: bool
-    ) -> int:
-        if finite and result.finished:
+    def _non_finite_streak(self, state: ServerState, results: ClientResults, finite: bool) -> int:
+        if finite and results.finished:
             return 0
-        if finite and not result.non_finite:  # Nobody trained, which says nothing either way.
+        if finite and not results.non_finite:  # Nobody trained, which says nothing either way.
             return state.non_finite_rounds
         culprit = "every client's training" if finite else "the server's update"
-        return count_non_finite_round(state, self.settings.max_non_finite_rounds, culprit)
+        return count_non_finite_round(state, self.method.round.max_non_finite_rounds, culprit)
 
-    def _bytes_of_an_update(self, model: ModelWeights, result: RoundResult) -> int:
-        extras = [totals for name, totals in result.weighted_sums.items() if name != DELTA]
-        statistics = [
-            new
-            for name, new in result.non_trainable.items()
-            if new is not model.non_trainable[name]
-        ]
-        return self.chain.encoded_bytes(list(model.trainable.values())) + _bytes(
-            (extras, statistics)
-        )
+    def _metrics(
+        self, state: ServerState, cohort: Cohort, results: ClientResults, is_finite: bool
+    ) -> dict[str, Any]:
+        model = state.model
+        statistics = [w for i, w in enumerate(model.non_trainable.values()) if i in results.statistics]
+        sent = _bytes((model, state.algorithm_state["server"]))
+        returned = self.method.aggregator.encoded_bytes(list(model.trainable.values()))
+        returned += _bytes((results.extras, statistics))
+        return {
+            **cohort.attendance(results.finished, len(results.empty)),
+            "num_non_finite": len(results.non_finite),
+            "update_non_finite": int(not is_finite),
+            "bytes_down": len(cohort.sampled) * sent,
+            "bytes_up": len(results.finished) * returned,
+            "client_learning_rate": self.method.client.rate(state.round_num),
+            "server_learning_rate": self.method.server.rate(state.round_num),
+        }
 
-    def _blaming_user_code(self) -> contextlib.AbstractContextManager[None]:
-        """An algorithm that a flag names fails in a few lines; one from Python, as it is."""
-        if ":" in self.settings.algorithm:
-            return user_code.blaming(f"--algorithm={self.settings.algorithm}")
+    def _blaming(self) -> contextlib.AbstractContextManager[None]:
+        if self.blames_algorithm:
+            return user_code.blaming(self.method.algorithm_flag)
         return contextlib.nullcontext()
-
-
-def drops_out(rate: float, state: ServerState, client: Client) -> bool:
-    """Whether the client fails to report in the state's round."""
-    return rate > 0 and (
-        derive_seed(state.seed, state.round_num, client.id, "client dropout") < rate * 2**63
-    )
 
 
 def count_non_finite_round(state: ServerState, limit: int, culprit: str) -> int:

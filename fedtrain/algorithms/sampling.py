@@ -1,10 +1,14 @@
-"""Which clients take part in a round."""
+"""Which clients take part in a round, and which of them report."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from fedtrain.core.errors import UsageError
-from fedtrain.core.randomness import derive_rng
+from fedtrain.core.randomness import derive_rng, derive_seed
+from fedtrain.data.clients import Client
+from fedtrain.data.conversion import as_client
 
 T = TypeVar("T")
 
@@ -12,7 +16,15 @@ T = TypeVar("T")
 def sample_cohort(clients: Sequence[T], size: int, seed: int, round_num: int) -> list[T]:
     """Returns `size` distinct clients, drawn uniformly, in the order that `clients` has them.
 
-    The draw depends on the seed and the round alone, and touches only the clients drawn.
+    Args:
+      clients: The population. Only those drawn are touched.
+      size: How many to draw.
+      seed: The run's seed.
+      round_num: The round. The draw depends on this and the seed alone.
+
+    Example:
+      >>> fedtrain.sample_cohort(range(100), 5, seed=3, round_num=1)
+      [2, 54, 57, 61, 74]
     """
     if not 0 < size <= len(clients):
         raise UsageError(
@@ -22,3 +34,40 @@ def sample_cohort(clients: Sequence[T], size: int, seed: int, round_num: int) ->
     rng = derive_rng(seed, round_num, purpose="cohort")
     drawn = rng.choice(len(clients), size, replace=False, shuffle=False)
     return [clients[index] for index in sorted(drawn.tolist())]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort:
+    sampled: list[Client]
+    present: list[Client]  # Those that do not drop out.
+    has_ids: bool  # False if some were given as bare examples, and so are named by position.
+
+    @classmethod
+    def of(cls, given: Iterable[Any], dropout_rate: float, seed: int, round_num: int) -> "Cohort":
+        """Takes clients, `(x, y)` pairs or batched data sets."""
+        given = list(given)
+        sampled = [as_client(client, f"#{place}") for place, client in enumerate(given)]
+        for client_id, count in collections.Counter(client.id for client in sampled).items():
+            if count > 1:
+                raise UsageError(
+                    f"The cohort has {count} clients with the id {client_id!r}. Give each client "
+                    "an id of its own, and sample without replacement."
+                )
+        present = [
+            client
+            for client in sampled
+            if not dropout_rate
+            or derive_seed(seed, round_num, client.id, "client dropout") >= dropout_rate * 2**63
+        ]
+        has_ids = all(made is client for made, client in zip(sampled, given, strict=True))
+        return cls(sampled, present, has_ids)
+
+    def attendance(self, finished: list[str], num_empty: int) -> dict[str, Any]:
+        """Returns the round's metrics on what became of the clients."""
+        return {
+            "num_finished": len(finished),
+            "num_dropped": len(self.sampled) - len(self.present),
+            "num_empty": num_empty,
+            "sampled_clients": [client.id for client in self.sampled],
+            "finished_clients": finished,
+        }

@@ -1,45 +1,48 @@
 """SCAFFOLD (Karimireddy et al., 2020, arXiv 1910.06378), with the paper's option II."""
 
-import dataclasses
+from typing import cast
 
 import numpy as np
 
-from fedtrain.algorithms.fedavg import Aggregate, ClientUpdate, FedAvg, Participant
-from fedtrain.algorithms.work import Tensors
+from fedtrain.algorithms.contract import Aggregate, ClientUpdate, Participant, traceable
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.core.arrays import zeroed_if
 from fedtrain.core.state import Arrays
 
 
-@dataclasses.dataclass(frozen=True)
 class Scaffold(FedAvg):
     """Corrects each step by the server's control variate c minus the client's own c_i."""
 
-    num_clients: int
+    needs_uniform_weights = needs_population_size = sends_extras = True
+    needs_plain_sgd = True  # It infers gradients from the steps.
 
     def initialize(self, weights: Arrays) -> Arrays:
         return [np.zeros_like(weight) for weight in weights]
 
-    def client_update(
-        self, client: Participant, state: Arrays, client_state: Arrays | None
-    ) -> ClientUpdate:
-        own = client_state or self.initialize(state)
+    def initial_client_state(self, weights: Arrays) -> Arrays:
+        return self.initialize(weights)
+
+    @traceable
+    def client_update(self, client: Participant, state: Arrays, own: Arrays) -> ClientUpdate:
         correction = [c - c_i for c, c_i in zip(state, own, strict=True)]
         training = client.train(gradient_rule=_add_correction, extras=correction)
 
         path = training.num_steps * client.learning_rate
-        if not path:  # A schedule has reached 0, so the delta says nothing about the gradient.
-            return ClientUpdate(training.delta, {"control_change": self.initialize(state)})
-        change = [delta * (-1 / path) - c for delta, c in zip(training.delta, state, strict=True)]
+        stood_still = path == 0  # A schedule has reached 0, so the delta tells of no gradient.
+        scale = -1 / (path + stood_still)
+        change = [delta * scale - c for delta, c in zip(training.delta, state, strict=True)]
+        change = zeroed_if(stood_still, change)
         control = [c_i + step for c_i, step in zip(own, change, strict=True)]
         return ClientUpdate(training.delta, {"control_change": change}, control)
 
     def server_update(self, state: Arrays, aggregate: Aggregate) -> tuple[Arrays, Arrays]:
-        share = aggregate.num_finished / self.num_clients
+        share = aggregate.num_finished / cast(int, aggregate.population_size)
         changes = aggregate.extras["control_change"]
         control = [c + change * share for c, change in zip(state, changes, strict=True)]
         return control, aggregate.delta
 
 
 def _add_correction(
-    gradients: Tensors, weights: Tensors, server_weights: Tensors, correction: Tensors
-) -> Tensors:
+    gradients: Arrays, weights: Arrays, server_weights: Arrays, correction: Arrays
+) -> Arrays:
     return [gradient + shift for gradient, shift in zip(gradients, correction, strict=True)]

@@ -1,140 +1,199 @@
-"""What an algorithm may ask of an engine. No TensorFlow here."""
+"""What a round asks of an engine, and what the engine gives back."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from fedtrain.algorithms.aggregators.chain import Chain, States
+from fedtrain.algorithms.contract import ClientUpdate, Participant, has_mark, only_trains, traceable
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.core.arrays import all_finite, library_of
+from fedtrain.core.errors import UsageError
+from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays, ModelWeights
 from fedtrain.data.clients import Client
 
-Tensors = list[Any]
 
-# (gradients, weights, server_weights, extras) -> gradients. It is traced into the compiled step,
-# once for each distinct (by ==) callable, so whatever varies must come in through `extras`.
-GradientRule = Callable[[Tensors, Tensors, Tensors, Any], Tensors]
-
-
-class StatelessOptimizer(Protocol):
-    """An update rule over an explicit state, for NumPy arrays and tensors alike."""
-
-    def initialize(self, weights: Tensors) -> Any:
-        """Returns a nest of NumPy arrays, given the weights as NumPy arrays."""
-
-    def next(
-        self, state: Any, weights: Tensors, gradients: Tensors, learning_rate: Any
-    ) -> tuple[Any, Tensors]:
-        """Returns the new state and weights. Changes none of its arguments."""
+class ClientReport(NamedTuple):
+    update: ClientUpdate  # With its delta as the aggregator's stages left it.
+    counts: dict[str, Any]  # The stages', to be summed over clients.
+    is_finite: Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Training:
-    """The outcome of one pass of local work."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClientWork:
+    """What the server sends to every client of a round. It can be pickled.
 
-    delta: Arrays  # Trained minus received weights.
-    num_steps: int
-    num_examples: int  # Over all epochs.
-    mean_gradient: Arrays | None = None  # Of the steps' gradients, weighted by batch size.
-    mean_gradient_norms: Any = None  # Likewise, of each tensor's norm: float32 [tensors].
-
-
-class LocalClient(Protocol):
-    """One client in one round, holding the server's weights, as an algorithm sees it.
-
-    The engine records the training metrics and moving statistics of the first `train` call, or
-    of `gradient` where `train` is never called.
+    By default it is plain local training, whose weighted changes are summed.
     """
-
-    @property
-    def id(self) -> str: ...
-
-    @property
-    def learning_rate(self) -> float:
-        """The clients' rate in this round."""
-
-    def train(
-        self,
-        *,
-        gradient_rule: GradientRule | None = None,
-        extras: Any = (),
-        fixed_optimizer_state: Any = None,
-        track_gradients: bool = False,
-    ) -> Training:
-        """Runs the local epochs from the server's weights.
-
-        Each step takes the batch gradient, applies `gradient_rule`, clips by global norm if that
-        is set, and steps the client optimizer.
-
-        Args:
-          gradient_rule: Corrects each step's gradients.
-          extras: A nest of arrays for `gradient_rule`, of the same structure in every call.
-          fixed_optimizer_state: Every step uses this state, and none updates it.
-          track_gradients: Whether to fill in `mean_gradient` and `mean_gradient_norms`.
-        """
-
-    def gradient(self) -> Arrays:
-        """Returns the mean gradient over all of the client's examples at the server's weights."""
-
-
-@dataclasses.dataclass(frozen=True)
-class ClientSetup:
-    """How clients train, for a whole run. Picklable, so that remote workers can be given it."""
-
-    model_fn: Callable[[], Any]  # Returns a Keras model compiled with its loss and metrics.
-    optimizer: StatelessOptimizer | None = None  # None is plain SGD, which is fastest.
-    epochs: int = 1
-    batch_size: int = 20  # -1 is the whole client.
-    max_elements: int | None = None
-    clip_norm: float | None = None
-    seed: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Contribution:
-    """What one client sends back."""
-
-    weighted: Mapping[str, Arrays]  # Multiplied by the client's weight, then summed.
-    summed: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    kept: Any = None  # Comes back as it is, so it takes memory for each client.
-
-
-@dataclasses.dataclass(frozen=True)
-class RoundWork:
-    """One round's orders, the same for every client. Picklable."""
 
     weights: ModelWeights
     round_num: int
     learning_rate: float
-    weighting: Literal["examples", "tokens", "uniform"] = "examples"
-    # Takes the client and its own input. None, which is fastest, stands for
-    # `Contribution({"delta": client.train().delta})`.
-    client_fn: Callable[[LocalClient, Any], Contribution] | None = None
+    weighting: str = "examples"  # As --client_weighting.
+    seed: int = 0
+    algorithm: FedAvg = dataclasses.field(default_factory=FedAvg)
+    algorithm_state: Any = None
+    aggregator: Chain = dataclasses.field(default_factory=Chain)
+    aggregator_state: States = dataclasses.field(default_factory=lambda: Chain().states({}, 0))
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether a backend may sum the clients' changes by itself, without calling `run`."""
+        return has_mark(self.algorithm.client_update, only_trains) and self.aggregator.is_plain_mean
+
+    @property
+    def is_traceable(self) -> bool:
+        return has_mark(self.algorithm.client_update, traceable)
+
+    @functools.cached_property
+    def initial_client_state(self) -> Any:
+        return self.algorithm.initial_client_state(list(self.weights.trainable.values()))
+
+    def run(self, client: Participant, client_state: Any) -> ClientReport:
+        """Does one client's part: the algorithm's update, then the aggregator's stages."""
+        name = type(self.algorithm).__name__
+        update = self.algorithm.client_update(client, self.algorithm_state, client_state)
+        self._check(update, name)
+        delta = conform(update.delta, self.weights, f"{name}.client_update")
+        # Judged here, since a stage such as zeroing would hide an infinite update.
+        hidden = [] if self.aggregator.is_plain_mean else delta
+        is_finite = all_finite([*hidden, *arrays_in(update.state)])
+        with np.errstate(over="ignore", invalid="ignore"):
+            rng_for = functools.partial(client.rng, "aggregators")
+            delta, counts = self.aggregator.prepare(self.aggregator_state, delta, rng_for)
+        return ClientReport(ClientUpdate(delta, update.extras, update.state), counts, is_finite)
+
+    def _check(self, update: ClientUpdate, name: str) -> None:
+        if not isinstance(update, ClientUpdate):
+            raise UsageError(
+                f"{name}.client_update returned a {type(update).__name__}. "
+                "Return fedtrain.ClientUpdate(delta)."
+            )
+        for key, arrays in update.extras.items():
+            if not isinstance(arrays, list) or not all(hasattr(a, "dtype") for a in arrays):
+                raise UsageError(f"{name} must send its extra {key!r} as a list of NumPy arrays.")
+        if update.extras and self.aggregator.combiner.is_defence:
+            raise refuse_extras(name, f"the {self.aggregator.combiner.name} aggregator")
 
 
-@dataclasses.dataclass(frozen=True)
-class RoundResult:
-    """The contributions of the usable clients. With none, `total_weight` is 0."""
+def conform(arrays: Arrays, model: ModelWeights, source: str) -> Arrays:
+    """Returns the arrays in the weights' dtypes. NumPy would broadcast a wrong shape silently."""
+    weights = model.trainable.values()
+    found, expected = [tuple(np.shape(array)) for array in arrays], [w.shape for w in weights]
+    if found != expected:
+        raise UsageError(
+            f"{source} gave arrays of shapes {found}. It must give one for each trainable "
+            f"weight: {expected}."
+        )
+    with np.errstate(over="ignore"):
+        return [
+            (library_of(array) if hasattr(array, "__array_namespace__") else np).asarray(
+                array, weight.dtype
+            )
+            for array, weight in zip(arrays, weights, strict=True)
+        ]
 
-    weighted_sums: dict[str, Arrays]
-    total_weight: float
-    sums: dict[str, float]
-    kept: dict[str, Any]  # By client id, in the cohort's order.
-    non_trainable: dict[str, Any]  # Moving statistics averaged; all else as it was sent.
-    metrics: dict[str, float]  # `loss`, the model's metrics and `num_examples`.
-    finished: list[str]
-    empty: list[str]
-    non_finite: list[str]
+
+def refuse_extras(sender: str, defence: str) -> UsageError:
+    return UsageError(
+        f"With {sender}, clients send more than their update, and that would bypass {defence}. "
+        "Drop one of the two."
+    )
+
+
+@dataclasses.dataclass
+class ClientResults:
+    """What some clients add up to: one client, a block of them, or the whole cohort."""
+
+    finished: list[str] = dataclasses.field(default_factory=list)
+    empty: list[str] = dataclasses.field(default_factory=list)
+    non_finite: list[str] = dataclasses.field(default_factory=list)
+
+    # Sums over the clients that finished, each times its weight.
+    total_weight: float = 0.0
+    delta: Arrays = dataclasses.field(default_factory=list)
+    extras: dict[str, Arrays] = dataclasses.field(default_factory=dict)
+    # The changes of moving statistics, by their position among the non-trainable weights.
+    statistics: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    # Plain sums. `metric_sums` has the loss times the examples, then the metrics' variables.
+    counts: dict[str, float] = dataclasses.field(default_factory=dict)
+    metric_sums: Arrays = dataclasses.field(default_factory=list)
+    num_examples: int = 0
+
+    # By client id. `each_delta` stands in place of `delta` where the combiner needs it.
+    each_delta: dict[str, Arrays] = dataclasses.field(default_factory=dict)
+    client_states: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    # One example of zeros, with which a process that has seen no data can build the metrics.
+    blank_example: Any = None
+    # `loss`, the model's metrics and `num_examples`. Only the whole cohort's results have them.
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def add(self, other: "ClientResults") -> None:
+        """Adds `other` in place. Its arrays are only read."""
+        self.finished += other.finished
+        self.empty += other.empty
+        self.non_finite += other.non_finite
+        self.total_weight += other.total_weight
+        _add_arrays(self.delta, other.delta)
+        for name, arrays in other.extras.items():
+            _add_arrays(self.extras.setdefault(name, []), arrays)
+        for position, change in other.statistics.items():
+            self.statistics[position] = self.statistics.get(position, 0) + change
+        for name, count in other.counts.items():
+            self.counts[name] = self.counts.get(name, 0.0) + float(count)
+        _add_arrays(self.metric_sums, other.metric_sums)
+        self.num_examples += other.num_examples
+        self.each_delta.update(other.each_delta)
+        self.client_states.update(other.client_states)
+        self.blank_example = self.blank_example or other.blank_example
+
+    def sort(self, cohort: Sequence[Client]) -> None:
+        """Puts the clients back in the cohort's order, which blocks do not keep."""
+        place = {client.id: position for position, client in enumerate(cohort)}.__getitem__
+        for ids in (self.finished, self.empty, self.non_finite):
+            ids.sort(key=place)
+        self.each_delta, self.client_states = (
+            {client_id: by_client[client_id] for client_id in sorted(by_client, key=place)}
+            for by_client in (self.each_delta, self.client_states)
+        )
+
+    def non_trainable(self, sent: ModelWeights) -> dict[str, np.ndarray]:
+        """Returns the moving statistics averaged, and the frozen weights as they were sent."""
+        weights = dict(sent.non_trainable)
+        for position, (name, old) in enumerate(sent.non_trainable.items()):
+            if position in self.statistics:
+                new = old + self.statistics[position] / np.float32(self.total_weight)
+                is_count = np.issubdtype(old.dtype, np.integer)
+                weights[name] = np.asarray(np.rint(new) if is_count else new, old.dtype)
+        return weights
+
+
+def _add_arrays(totals: Arrays, arrays: Arrays) -> None:
+    if not totals:
+        totals.extend(np.array(array) for array in arrays)
+    elif arrays:
+        # An overflow shows as a non-finite aggregate, which the server rejects.
+        with np.errstate(over="ignore", invalid="ignore"):
+            for total, array in zip(totals, arrays, strict=True):
+                total += array
 
 
 class Engine(Protocol):
-    """Runs clients. The result depends on the arguments alone, never on where they ran."""
+    """Runs clients. The results depend on the arguments alone, never on where they ran."""
 
     def initial_weights(self) -> ModelWeights:
-        """Returns the weights of the model as built from the setup's seed."""
+        """Returns the weights of the model as built from the run's seed."""
 
-    def run_round(
-        self, work: RoundWork, cohort: Sequence[Client], inputs: Mapping[str, Any] | None = None
-    ) -> RoundResult:
-        """Runs `work` on each client, with `inputs[client.id]` or else None as its input.
+    def run_clients(
+        self, work: ClientWork, cohort: Sequence[Client], states: Mapping[str, Any] | None = None
+    ) -> ClientResults:
+        """Runs `work` on each client, with its state in `states` if it has one.
 
         Clients with no examples, or whose training is not finite, are left out and listed.
         """

@@ -6,22 +6,27 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.algorithms import catalog
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
+from fedtrain.assembly.process import FROM_PYTHON
+from fedtrain.backends.settings import BackendSettings
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.settings import CheckpointSettings, WarmStartSettings
-from fedtrain.cli import flags
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
-from fedtrain.core.settings import OnChange, setting
+from fedtrain.core.messages import did_you_mean
+from fedtrain.core.settings import OnChange, Options, build, flag_names, options_of, setting, text_of, values_of
 from fedtrain.data import named
 from fedtrain.data.settings import DataSettings
 from fedtrain.engines.settings import EngineSettings
 from fedtrain.hooks.settings import HookSettings
+from fedtrain.models import keras_optimizer
 from fedtrain.models.catalog import BUILT_IN
+from fedtrain.optimizers.catalog import is_argument_flag
 from fedtrain.storage.folder import RunFolder, open_folder
 
-# Stands in a run's settings for a model or data that a program passed as an object.
-FROM_PYTHON = "<python>"
 # These speak for one job, so `resume` and config.flags do not repeat them.
 ONE_JOB_FLAGS = ("allow_config_change", "allow_fresh_start", "max_wall_secs")
 
@@ -56,6 +61,13 @@ class RunSettings:
         minimum=0,
         on_change=OnChange.NEEDS_NEW_RUN,
     )
+    baseline: str = setting(
+        "none",
+        "Train a baseline on the same split instead: each client alone, all data pooled, or "
+        "the majority class. none is federated training.",
+        on_change=OnChange.NEEDS_NEW_RUN,
+        choices=("none", "alone", "pooled", "majority"),
+    )
 
     def __post_init__(self) -> None:
         name = self.exp_name or "default"
@@ -72,23 +84,36 @@ class Config:
 
     run: RunSettings
     data: DataSettings
-    training: TrainingSettings
+    method: Method
     hooks: HookSettings
     checkpoints: CheckpointSettings
     warm_start: WarmStartSettings
+    backend: BackendSettings
     engine: EngineSettings
 
     @classmethod
-    def from_flags(cls, *layers: Mapping[str, Any]) -> "Config":
-        """Takes values by flag name. A later layer overrides an earlier one."""
+    def from_flags(cls, *layers: Mapping[str, Any], algorithm: FedAvg | None = None) -> "Config":
+        """Takes values by flag name, later layers over earlier ones, and the user's algorithm."""
         values = merge(*layers)
-        return cls(*(flags.build(part, values) for part in SETTINGS))
+        return cls(
+            run=build(RunSettings, values),
+            data=build(DataSettings, values),
+            method=catalog.choose_method(values, keras_optimizer.from_settings, algorithm),
+            hooks=build(HookSettings, values),
+            checkpoints=build(CheckpointSettings, values),
+            warm_start=build(WarmStartSettings, values),
+            backend=build(BackendSettings, values),
+            engine=build(EngineSettings, values),
+        )
 
     def __post_init__(self) -> None:
-        if self.engine.ray_address and self.engine.engine != "ray":
-            raise UsageError("--ray_address needs --engine=ray. Add that, or leave this out.")
+        if self.engine.engine == "tff" and self.backend.backend != "tensorflow":
+            raise UsageError(
+                "--engine=tff is TensorFlow Federated, which runs on TensorFlow alone. Leave out "
+                f"that flag or --backend={self.backend.backend}."
+            )
         own = {
-            "baseline": self.hooks.baseline != "none",
+            "baseline": self.run.baseline != "none",
             "finetune_epochs": self.hooks.finetune_epochs,
         }
         for flag, is_used in own.items():
@@ -100,7 +125,7 @@ class Config:
         if self.run.exp_name:
             return self.run.exp_name
         parts = [_stem(self.data.data), _stem((self.run.model or "").rpartition(":")[2])]
-        parts.append("" if self.hooks.baseline == "none" else self.hooks.baseline)
+        parts.append("" if self.run.baseline == "none" else self.run.baseline)
         return "_".join(filter(None, parts)) or "run"
 
     @property
@@ -109,9 +134,9 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """Returns every setting by flag name, with paths that hold in any working directory."""
-        values = {}
-        for part in dataclasses.asdict(self).values():
-            values.update(part)
+        parts = self.run, self.data, self.hooks, self.checkpoints, self.warm_start
+        found = values_of(*parts, self.backend, self.engine) | self.method.flags()
+        values = {name: found[name] for name in OPTIONS}
         values["exp_name"] = self.name
         values["hooks"] = tuple(map(user_code.absolute, self.hooks.hooks))
         for name in ("model", "algorithm"):
@@ -132,15 +157,19 @@ class Config:
         for name in ("model", "algorithm"):
             if _without_place(values[name]) == _without_place(saved.get(name)):
                 on_change[name] = OnChange.FREE
+        before = with_later_defaults(saved)
         return {
-            name: (list(value) if isinstance(value, tuple) else value, on_change[name])
+            name: (_as_saved(value), on_change[name], before.get(name, _as_saved(value)))
             for name, value in values.items()
         }
 
 
-SETTINGS: tuple[type, ...] = tuple(field.type for field in dataclasses.fields(Config))  # type: ignore[misc]
-OPTIONS = flags.options_of(*SETTINGS)
-ALIASES = {alias: option.name for option in OPTIONS.values() for alias in option.aliases}
+SECTIONS = (
+    *(RunSettings, DataSettings, *catalog.SECTIONS, HookSettings),
+    *(CheckpointSettings, WarmStartSettings, BackendSettings, EngineSettings),
+)
+OPTIONS = options_of(*SECTIONS)
+FLAG_NAMES = flag_names(OPTIONS)
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,21 +178,39 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     arguments: dict[str, str] = {}
     for layer in layers:
         for name, value in layer.items():
-            if name == flags.OPTIMIZER_ARGUMENTS:
+            if name == OPTIMIZER_ARGUMENTS:
                 arguments.update(entry.partition("=")[::2] for entry in OPTIONS[name].parse(value))
-            elif name in OPTIONS or name in ALIASES:
-                values[ALIASES.get(name, name)] = value
-            elif flags.is_optimizer_argument(name, OPTIONS):
-                arguments[name] = "none" if value is None else flags.text_of(value)
+            elif name in FLAG_NAMES:
+                values[FLAG_NAMES[name]] = value
+            elif is_argument_flag(name):
+                arguments[name] = "none" if value is None else text_of(value)
             else:
-                raise flags.unknown_flag(name, OPTIONS)
+                raise unknown_flag(name, OPTIONS)
     entries = tuple(f"{name}={text}" for name, text in sorted(arguments.items()))
-    return {**values, flags.OPTIMIZER_ARGUMENTS: entries}
+    return {**values, OPTIMIZER_ARGUMENTS: entries}
+
+
+def unknown_flag(name: str, options: Options) -> UsageError:
+    hint = did_you_mean(name, flag_names(options), prefix="--") or " --help lists the flags."
+    return UsageError(f"There is no flag --{name}.{hint}")
+
+
+def with_later_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's settings, with the defaults of flags that came after it was saved.
+
+    Only `fedtrain train` records its flags. Another program's checkpoint says nothing of them.
+    """
+    later = {name: _as_saved(o.default) for name, o in OPTIONS.items() if name not in saved}
+    return {**saved, **later} if "model" in saved else dict(saved)
 
 
 def repeatable(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a checkpoint's settings that are flags of a later job too."""
     return {n: value for n, value in saved.items() if n in OPTIONS and n not in ONE_JOB_FLAGS}
+
+
+def _as_saved(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _stem(path: str) -> str:

@@ -6,7 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.assembly.config import Config
+from fedtrain.backends.protocol import Backend
+from fedtrain.engines.threads import ThreadEngine
 from fedtrain.assembly.process import client_setup
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
@@ -27,17 +29,15 @@ _log = logging.getLogger(__name__)
 
 
 def build_hooks(
-    settings: HookSettings,
-    *,
+    config: Config,
+    backend: Backend,
     data: FederatedData,
     model_fn: Callable[[], Any],
-    training: TrainingSettings,
-    seed: int,
-    total_rounds: int,
-    workers: int | None = None,
-    extra_hooks: tuple[Hook, ...] = (),
+    extra_hooks: Sequence[Hook] = (),
 ) -> tuple[list[Hook], list[View]]:
     """Users' hooks come after evaluation and before selection, so each sees what it needs."""
+    settings = config.hooks
+    workers = config.engine.workers if config.engine.engine == "local" else None
     participation = ClientTable("participation.csv", settings.max_client_file_mb)
     hooks: list[Hook] = [Participation(participation)]
     views: list[View] = [participation, *([TensorBoard()] if settings.tensorboard else [])]
@@ -48,12 +48,12 @@ def build_hooks(
         scores = ClientTable("clients.csv", settings.max_client_file_mb)
         evaluation = Evaluation(
             data,
-            functools.partial(Evaluator, model_fn, data.task, seed, workers),
+            functools.partial(Evaluator, backend, model_fn, data.task, config.run.seed, workers),
             every=settings.rounds_per_eval,
-            last_round=total_rounds,
+            last_round=config.run.total_rounds,
             table=scores,
-            clients_are_alone=settings.baseline == "alone",
-            fine_tuning=_fine_tuning(settings, data, model_fn, training, seed),
+            clients_are_alone=config.run.baseline == "alone",
+            fine_tuning=_fine_tuning(config, backend, data, model_fn),
         )
         hooks.append(evaluation)
         views.append(scores)
@@ -69,21 +69,15 @@ def _sample(clients: Sequence[Client], count: int) -> Sequence[Client]:
 
 
 def _fine_tuning(
-    settings: HookSettings,
-    data: FederatedData,
-    model_fn: Callable[[], Any],
-    training: TrainingSettings,
-    seed: int,
+    config: Config, backend: Backend, data: FederatedData, model_fn: Callable[[], Any]
 ) -> FineTuning | None:
-    if not settings.finetune_epochs or settings.baseline in ("alone", "majority"):
+    epochs, rate = config.hooks.finetune_epochs, config.hooks.finetune_learning_rate
+    if not epochs or config.run.baseline in ("alone", "majority"):
         return None  # Those have no shared model to start from.
-    setup = client_setup(training, model_fn, seed)
-    rate = settings.finetune_learning_rate
-    return FineTuning(
-        dataclasses.replace(setup, epochs=settings.finetune_epochs),
-        data,
-        training.schedule("client").base if rate is None else rate,
-    )
+    setup = client_setup(config.method, model_fn, config.run.seed, config.backend)
+    setup = dataclasses.replace(setup, local=dataclasses.replace(setup.local, epochs=epochs))
+    engine = ThreadEngine(backend.trainer(setup), workers=1)
+    return FineTuning(engine, data, config.method.client.learning_rate or 0.0 if rate is None else rate)
 
 
 def _load_hook(reference: str) -> Hook:

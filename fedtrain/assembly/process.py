@@ -1,23 +1,36 @@
-"""Builds the process that `fedtrain.run` drives, from flags or from Python."""
+"""From a method and its settings to a process on a backend and an engine."""
 
-import dataclasses
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedtrain.algorithms import catalog as choosing
-from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms import catalog
+from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.algorithms.work import ClientSetup, Engine, StatelessOptimizer
+from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
+from fedtrain.algorithms.work import Engine
+from fedtrain.backends import catalog as backends
+from fedtrain.backends.protocol import Backend
+from fedtrain.backends.settings import BackendSettings
+from fedtrain.backends.trainer import ClientSetup
+from fedtrain.compat.tff.support import require_tff
 from fedtrain.core.errors import UsageError
-from fedtrain.core.messages import did_you_mean
-from fedtrain.optimizers.catalog import SERVER_OPTIMIZERS, adapt, build_optimizer
-from fedtrain.optimizers.flars import FLARS
-from fedtrain.optimizers.rules import SGD
+from fedtrain.core.machine import share_of_cores
+from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
+from fedtrain.engines.settings import EngineSettings
+from fedtrain.engines.threads import ThreadEngine
+from fedtrain.models import keras_optimizer
+from fedtrain.models.keras_internals import is_keras_2
+from fedtrain.optimizers import catalog as optimizers
+from fedtrain.optimizers.rules import Optimizer
 
-_SIDES = ("client", "server")
+# Stands in a run's settings for something that a program passed as an object.
+FROM_PYTHON = "<python>"
+
+_OPTIONS = options_of(*catalog.SECTIONS, BackendSettings, EngineSettings)
 
 
+@takes_flags(_OPTIONS)
 def create_process(
     model_fn: Callable[[], Any],
     *,
@@ -26,122 +39,128 @@ def create_process(
     workers: int | None = None,
     **settings: Any,
 ) -> FederatedProcess:
-    """Returns a process for `fedtrain.run` that trains on this machine. By default it is FedAvg.
+    """Returns a process for `fedtrain.run`. By default it is FedAvg, on this machine's threads.
 
     Args:
       model_fn: Returns a new Keras model, compiled with its loss and metrics.
       seed: Decides the initial weights, shuffling, dropout and noise.
       num_clients: The size of the population. SCAFFOLD and differential privacy need it.
       workers: Clients trained side by side. By default, the cores this process may use.
-      **settings: The round, optimizer, algorithm and aggregator flags of `fedtrain train`, such as
-        `client_learning_rate=0.05` or `server_adam_beta_2=0.99`. Besides a name, `algorithm` takes
-        a subclass of `fedtrain.FedAvg` or an instance; and an optimizer takes a Keras optimizer,
-        or on the server `fedtrain.optimizers.FLARS(...)`, which then gives the learning rate.
-    """
-    from fedtrain.backends.tensorflow.backend import start_tensorflow
-    from fedtrain.engines.threads import LocalEngine
+      **settings: The round, optimizer, algorithm, aggregator, backend and engine flags of
+        `fedtrain train`, such as `client_learning_rate=0.05` or `server_adam_beta_2=0.99`. Besides
+        a name, `algorithm` takes a subclass of `fedtrain.FedAvg` or an instance; and an optimizer
+        takes a Keras optimizer, or on the server `fedtrain.optimizers.FLARS(...)`, which then gives
+        the learning rate. Without `backend`, a Keras that is already on JAX decides.
 
+    Example:
+      >>> process = fedtrain.create_process(compiled_model, client_learning_rate=0.05)
+      >>> state, metrics = process.next(process.initialize(), clients)
+      >>> state.round_num, metrics["num_finished"]
+      (1, 3)
+    """
     if not callable(model_fn) or hasattr(model_fn, "trainable_weights"):
         raise UsageError("model_fn must be a function that builds and compiles a Keras model.")
-    start_tensorflow()
-    optimizers = {side: _take_optimizer(settings, side) for side in _SIDES}
-    algorithm = None
-    if not isinstance(settings.get("algorithm", ""), str):
-        algorithm = choosing.as_algorithm(settings.pop("algorithm"))
-    training = _training_settings(settings)
-    engine = LocalEngine(client_setup(training, model_fn, seed, optimizers["client"]), workers)
-    return build_process(
-        training,
-        engine,
-        seed=seed,
-        num_clients=num_clients,
-        algorithm=algorithm,
-        client_optimizer=optimizers["client"],
-        server_optimizer=optimizers["server"],
-    )
+    settings = {**python_defaults(), **settings, "workers": workers or None}
+    computing, placing = build(BackendSettings, settings), build(EngineSettings, settings)
+    if placing.engine == "tff":
+        raise UsageError("fedtrain.run takes TFF's processes as they are. Build one with TFF.")
+    backend = start_backend(computing, placing)
+    method = method_of_keywords(settings)
+    engine = open_engine(backend, client_setup(method, model_fn, seed, computing), placing)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(engine.close)
+        process = federated_process(engine, method, seed, num_clients)
+        on_failure.pop_all()
+    return process
+
+
+def python_defaults() -> dict[str, Any]:
+    """A program that has put Keras on JAX need not say so again."""
+    return {"backend": "jax"} if backends.of_loaded_keras() == "jax" else {}
+
+
+def start_backend(computing: BackendSettings, placing: EngineSettings) -> Backend:
+    if placing.engine == "tff":
+        require_tff()
+    workers = placing.workers if placing.engine == "local" else None
+    backend = backends.start(computing.backend, computing.kernel_threads, workers)
+    if placing.engine != "tff" and is_keras_2():
+        raise UsageError(
+            f"--engine={placing.engine} needs Keras 3, and this environment has Keras 2. "
+            "Add --engine=tff, or use the default environment."
+        )
+    return backend
 
 
 def client_setup(
-    settings: TrainingSettings,
-    model_fn: Callable[[], Any],
-    seed: int,
-    optimizer: StatelessOptimizer | None = None,
+    method: Method, model_fn: Callable[[], Any], seed: int, computing: BackendSettings
 ) -> ClientSetup:
-    """Returns what an engine is built from. `optimizer` replaces the one that settings name."""
-    optimizer = optimizer or _optimizer(settings, "client")
-    return ClientSetup(
-        model_fn=model_fn,
-        optimizer=None if optimizer == SGD() else optimizer,
-        epochs=settings.client_epochs_per_round,
-        batch_size=settings.client_batch_size,
-        max_elements=settings.max_elements_per_client,
-        clip_norm=settings.client_clip_norm,
-        seed=seed,
-    )
+    local, optimizer = method.local_training, method.client_optimizer
+    return ClientSetup(model_fn, local, optimizer, seed, computing.clients_per_block)
 
 
-def build_process(
-    settings: TrainingSettings,
-    engine: Engine,
-    *,
-    seed: int,
-    num_clients: int | None,
-    algorithm: FedAvg | None = None,
-    client_optimizer: StatelessOptimizer | None = None,
-    server_optimizer: StatelessOptimizer | None = None,
+def open_engine(backend: Backend, setup: ClientSetup, placing: EngineSettings) -> Engine:
+    """Returns the local or the Ray engine, which needs closing."""
+    if placing.engine == "ray":
+        from fedtrain.engines.ray.engine import RayEngine
+
+        return RayEngine(backend, setup, placing.ray_address, placing.workers)
+    workers = placing.workers or share_of_cores(backend.kernel_threads or 1)
+    return ThreadEngine(backend.trainer(setup), workers)
+
+
+def federated_process(
+    engine: Engine, method: Method, seed: int, population_size: int | None
 ) -> FederatedProcess:
-    """Returns the process. The last three replace what settings name; rates come from settings."""
-    if algorithm is not None and settings.server_optimizer == "flars":
-        raise UsageError("FLARS decides what clients send, so it takes no other algorithm.")
-    client_optimizer = client_optimizer or _optimizer(settings, "client")
-    return FederatedProcess(
-        engine=engine,
-        algorithm=algorithm or choosing.build_algorithm(settings, client_optimizer, num_clients),
-        chain=choosing.build_chain(settings, num_clients),
-        server_optimizer=server_optimizer or _optimizer(settings, "server"),
-        client_rate=settings.schedule("client"),
-        server_rate=settings.schedule("server"),
-        settings=settings,
-        seed=seed,
+    name = method.flags()["algorithm"]
+    return FederatedProcess(engine, method, seed, population_size, names_a_file(name))
+
+
+def names_a_file(reference: str) -> bool:
+    """Whether a flag's value is `file.py:name` or `module:name`."""
+    return ":" in reference and not reference.startswith(FROM_PYTHON)
+
+
+def reference_to(given: Any) -> str:
+    """Returns what stands in the settings for a function, a class or an instance of one."""
+    return f"{FROM_PYTHON}:{getattr(given, '__name__', type(given).__name__)}"
+
+
+def method_of_keywords(
+    keywords: Mapping[str, Any],
+    adapt: Callable[[Any], tuple[Optimizer, float]] = keras_optimizer.from_object,
+) -> Method:
+    """Takes flags by name, among which the algorithm and the optimizers may be objects.
+
+    `adapt` returns an optimizer object as an update rule, with its learning rate.
+    """
+    flags, rules, algorithm = dict(keywords), {}, None
+    for side in optimizers.SIDES:
+        if not isinstance(flags.get(f"{side}_optimizer", ""), str):
+            rules[side] = _take_optimizer(flags, side, adapt)
+    given = flags.get("algorithm", "")
+    if not isinstance(given, str):
+        algorithm, flags["algorithm"] = catalog.as_algorithm(given), reference_to(given)
+    elif names_a_file(given):
+        algorithm = catalog.load_algorithm(given)
+    open_ended = [name for name in flags if optimizers.is_argument_flag(name)]
+    arguments = [f"{name}={flags.pop(name)}" for name in open_ended]
+    flags[OPTIMIZER_ARGUMENTS] = [*flags.get(OPTIMIZER_ARGUMENTS, ()), *arguments]
+    return catalog.choose_method(
+        checked_keywords(_OPTIONS, flags, "fedtrain.create_process"),
+        lambda side: rules.get(side.name) or keras_optimizer.from_settings(side),
+        algorithm,
     )
 
 
-def _optimizer(settings: TrainingSettings, side: str) -> StatelessOptimizer:
-    return build_optimizer(side, getattr(settings, f"{side}_optimizer"), settings.arguments(side))
-
-
-def _take_optimizer(settings: dict[str, Any], side: str) -> StatelessOptimizer | None:
-    """Takes an optimizer object out of `settings`, and leaves its rate there."""
-    if isinstance(settings.get(f"{side}_optimizer", ""), str):
-        return None
-    optimizer, rate = adapt(settings.pop(f"{side}_optimizer"))
+def _take_optimizer(flags: dict[str, Any], side: str, adapt: Callable[[Any], Any]) -> Optimizer:
+    """Takes an optimizer object out of `flags`, and leaves its name and its rate there."""
+    rule, rate = adapt(flags.pop(f"{side}_optimizer"))
     own = {f"{side}_learning_rate", *(("server_momentum", "max_ratio") if side == "server" else ())}
-    for name in settings:
-        if name in own or _is_optimizer_argument(name, side):
+    for name in flags:
+        if name in own or (name.startswith(side) and optimizers.is_argument_flag(name)):
             raise UsageError(f"{side}_optimizer is an object, so set {name} on it, not beside it.")
-    settings[f"{side}_learning_rate"] = rate
-    if isinstance(optimizer, FLARS):
-        settings[f"{side}_optimizer"] = "flars"
-    return optimizer
-
-
-def _training_settings(given: dict[str, Any]) -> TrainingSettings:
-    names = {
-        spelling: field.name
-        for field in dataclasses.fields(TrainingSettings)
-        for spelling in (field.name, *field.metadata["aliases"])
-    }
-    values: dict[str, Any] = {}
-    arguments = [*given.pop("optimizer_arguments", ())]
-    for name, value in given.items():
-        if name in names:
-            values[names[name]] = value
-        elif any(_is_optimizer_argument(name, side) for side in _SIDES):
-            arguments.append(f"{name}={value}")
-        else:
-            raise UsageError(f"create_process has no setting {name}.{did_you_mean(name, names)}")
-    return TrainingSettings(**values, optimizer_arguments=tuple(arguments))
-
-
-def _is_optimizer_argument(name: str, side: str) -> bool:
-    return name.startswith(tuple(f"{side}_{optimizer}_" for optimizer in SERVER_OPTIMIZERS))
+    flags[f"{side}_learning_rate"] = rate
+    if name := optimizers.name_of(rule):
+        flags[f"{side}_optimizer"] = name
+    return rule

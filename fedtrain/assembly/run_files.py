@@ -1,5 +1,9 @@
-"""The views that the command line adds to a run folder: its settings, and its final model."""
+"""A run's settings on the console and in its folder, and its final model."""
 
+import math
+import shlex
+import textwrap
+from collections.abc import Mapping
 import io
 import logging
 import tempfile
@@ -7,9 +11,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from fedtrain.assembly.config import FROM_PYTHON, repeatable
+from fedtrain.assembly.config import Config, repeatable
+from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.cli.flags import OPTIMIZER_ARGUMENTS, text_of
+from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
+from fedtrain.core.settings import text_of
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.loop.views import RESULTS_FILE, View
@@ -19,7 +25,38 @@ from fedtrain.storage.folder import RunFolder
 MODEL_FILE = "model.keras"
 
 _WEIGHTS_FILE = "model.weights.h5"
+_ALWAYS_SHOWN = (
+    *("total_rounds", "algorithm", "clients_per_round", "client_epochs_per_round"),
+    *("client_batch_size", "client_optimizer", "client_learning_rate", "server_optimizer"),
+    *("server_learning_rate", "seed"),
+)
+_SHOWN_ELSEWHERE = ("root_output_dir", "exp_name", "data", "model", OPTIMIZER_ARGUMENTS)
 _log = logging.getLogger(__name__)
+
+
+def describe_settings(config: Config, given: Mapping[str, Any], model: Any) -> str:
+    """Returns the lines that open a run: the model, the main settings, and all that were given."""
+    values, defaults = config.values(), Config.from_flags().values()
+    changed = [name for name in given if values.get(name) != defaults.get(name)]
+    shown = dict.fromkeys([*_ALWAYS_SHOWN, *changed])
+    entries = [
+        f"{name}={shlex.quote(text_of(values[name]))}"
+        for name in shown
+        if name not in _SHOWN_ELSEWHERE
+    ]
+    settings = textwrap.fill(
+        " ".join(["Settings:", *entries, *values[OPTIMIZER_ARGUMENTS]]),
+        width=100,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    trainable, fixed = (
+        sum(math.prod(weight.shape) for weight in weights)
+        for weights in (model.trainable_weights, model.non_trainable_weights)
+    )
+    size = f"{trainable + fixed:,} parameters" + (f" ({trainable:,} trainable)" if fixed else "")
+    return f"Model: {config.run.model}, with {size}.\n{settings}\nRun folder: {config.folder}"
 
 
 class SettingsFiles(View):

@@ -7,8 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedtrain.assembly.config import ALIASES, OPTIONS, Config
-from fedtrain.cli import flags
+from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, unknown_flag
+from fedtrain.core.settings import text_of
+from fedtrain.optimizers.catalog import is_argument_flag
 from fedtrain.core.errors import UsageError
 from fedtrain.report.comparison import INCIDENTAL
 from fedtrain.storage.folder import RunFolder, open_folder
@@ -38,17 +39,19 @@ class Cell:
             return str(error)
         return None
 
-    def job(self, workers: int, started_at: float) -> Job:
+    def job(self, program: str, workers: int, started_at: float) -> Job:
         given = self.given(workers=workers)
         config = Config.from_flags(given)
-        has_own_code = config.hooks.hooks or ":" in f"{config.run.model}{config.training.algorithm}"
+        has_own_code = config.hooks.hooks or ":" in f"{config.run.model}{config.method.algorithm_flag}"
+        process_key = f"{config.engine.engine} {config.backend.backend} {config.backend.kernel_threads}"
         secs = config.checkpoints.max_wall_secs
         return Job(
             self.name,
-            ["train", *(f"--{name}={flags.text_of(value)}" for name, value in given.items())],
+            program,
+            ["train", *(f"--{name}={text_of(value)}" for name, value in given.items())],
             os.getcwd(),
             _absolute(self.sweep),
-            None if has_own_code else f"{config.engine.engine} {config.engine.kernel_threads}",
+            None if has_own_code else process_key,
             time.time() + secs - (time.monotonic() - started_at) if secs else None,
         )
 
@@ -91,12 +94,12 @@ def make_cells(
 
 def _checked_axis(text: str) -> grid.Axis:
     axis = grid.parse_axis(text)
-    names = tuple(ALIASES.get(name, name) for name in axis.names)
+    names = tuple(FLAG_NAMES.get(name, name) for name in axis.names)
     for name in names:
         if name in ("root_output_dir", "exp_name"):
             raise UsageError(f"--grid cannot vary --{name}: the sweep names each cell's folder.")
-        if name not in OPTIONS and not flags.is_optimizer_argument(name, OPTIONS):
-            raise UsageError(f"--grid={text}: {flags.unknown_flag(name, OPTIONS)}")
+        if name not in OPTIONS and not is_argument_flag(name):
+            raise UsageError(f"--grid={text}: {unknown_flag(name, OPTIONS)}")
     return grid.Axis(names, axis.steps)
 
 

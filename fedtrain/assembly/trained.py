@@ -6,14 +6,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fedtrain.assembly.config import FROM_PYTHON
+from fedtrain.assembly.config import with_later_defaults
+from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.assembly.run_files import MODEL_FILE
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.backends import catalog as backends
+from fedtrain.backends.protocol import Backend
+from fedtrain.backends.settings import BACKENDS
 from fedtrain.checkpoint import reading
-from fedtrain.cli import flags
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
-from fedtrain.core.settings import setting
+from fedtrain.core.settings import build, setting
 from fedtrain.core.state import ModelWeights, ServerState
 from fedtrain.data import inference
 from fedtrain.data.clients import Task
@@ -37,6 +39,9 @@ class ModelChoice:
     model: str | None = setting(
         None, "For a model of your own that has moved: its file.py:function or .keras file."
     )
+    backend: str | None = setting(
+        None, "The framework that Keras runs on. Default: the run's.", choices=BACKENDS
+    )
 
     def __post_init__(self) -> None:
         if self.round not in ("latest", "best") and not self.round.isdecimal():
@@ -52,6 +57,7 @@ class ReadingSettings:
         "Settles numbers like 1,234 in a table that does not show which mark it uses.",
         choices=("point", "comma"),
     )
+    encoding: str | None = setting(None, "A text file's encoding, where the guess is wrong.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +71,7 @@ class TrainedModel:
 
     @classmethod
     def load(cls, location: str, choice: ModelChoice) -> "TrainedModel":
-        """Reads the checkpoint. TensorFlow and the user's code load only with `build`."""
+        """Reads the checkpoint. The backend and the user's code load only with `build`."""
         folder = open_folder(location)
         round_num = int(choice.round) if choice.round.isdecimal() else None
         saved = reading.load_checkpoint(folder, round_num)
@@ -88,14 +94,19 @@ class TrainedModel:
             _log.warning("Each client of this run trained alone. This is the largest one's model.")
         folder = split_location(folder)[0] if reading.is_checkpoint(folder) else folder
         reference = choice.model or saved.config["model"]
-        return cls(folder, round_num, weights, saved.config, saved.assets, reference)
+        settings = with_later_defaults(saved.config)
+        settings["backend"] = choice.backend or settings["backend"]
+        return cls(folder, round_num, weights, settings, saved.assets, reference)
 
     @property
     def task(self) -> Task:
         return inference.task_of(self.assets)
 
     def data_settings(self, **overrides: Any) -> DataSettings:
-        return flags.build(DataSettings, {**self.settings, **overrides})
+        return build(DataSettings, {**self.settings, **overrides})
+
+    def start_backend(self) -> Backend:
+        return backends.start(self.settings["backend"], self.settings["kernel_threads"])
 
     def build(self) -> Any:
         """Returns the Keras model with these weights."""
@@ -104,14 +115,14 @@ class TrainedModel:
             if reference.startswith(FROM_PYTHON):
                 reference = self._copy_of_final_model(Path(scratch))
             model_fn = ModelFn(reference, self.task)
-            runtime.start_tensorflow(self.settings["kernel_threads"])
+            self.start_backend()
             model = build_model(model_fn, self.settings["seed"])
         self._check_is_same(model)
         self.weights.assign_weights_to(model)
         return model
 
     def evaluator(self, model: Any) -> Evaluator:
-        return Evaluator(lambda: model, self.task, self.settings["seed"])
+        return Evaluator(self.start_backend(), lambda: model, self.task, self.settings["seed"])
 
     def _copy_of_final_model(self, scratch: Path) -> str:
         if not self.folder.entry(MODEL_FILE):

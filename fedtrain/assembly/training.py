@@ -1,6 +1,6 @@
 """Puts the parts together for one job: settings, data, model, engine, hooks and the loop.
 
-Whatever can be refused is refused before the loop writes, and if possible before TensorFlow loads.
+Whatever can be refused is refused before the loop writes, and if possible before a backend loads.
 """
 
 import contextlib
@@ -12,28 +12,38 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fedtrain.algorithms.checks import check_task
+from fedtrain.algorithms import baselines
+from fedtrain.algorithms.catalog import as_algorithm, load_algorithm
+from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.assembly.config import Config
+from fedtrain.assembly import process
+from fedtrain.assembly.config import OPTIONS, Config, merge
 from fedtrain.assembly.hooks import build_hooks
-from fedtrain.assembly.run_files import MODEL_FILE, FinalModel, SettingsFiles
+from fedtrain.assembly.run import run
+from fedtrain.assembly.run_files import MODEL_FILE, FinalModel, SettingsFiles, describe_settings
 from fedtrain.assembly.warm_start import WarmStart
-from fedtrain.backends.tensorflow import backend as runtime
-from fedtrain.backends.tensorflow import xla_rule as compilation
+from fedtrain.backends.protocol import Backend
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.errors import ForeignCheckpointError
-from fedtrain.cli.assembly import assemble, start_tensorflow_for
+from fedtrain.checkpoint.errors import ForeignCheckpointError, IncompatibleCheckpointError
+from fedtrain.compat.tff.process import build_tff_process
+from fedtrain.core.console import logging_to_console
 from fedtrain.core.errors import UsageError
-from fedtrain.core.settings import OnChange
+from fedtrain.core.settings import OnChange, takes_flags, values_of
+from fedtrain.core.state import ServerState
 from fedtrain.data.clients import FederatedData
 from fedtrain.data.loading import load_data
-from fedtrain.hooks.progress import Progress, describe_settings
-from fedtrain.loop import rounds as loop
+from fedtrain.engines.ray.engine import RayEngine
+from fedtrain.hooks.progress import Progress
 from fedtrain.loop.hook_protocol import Hook
 from fedtrain.models import catalog
 from fedtrain.models.building import build_model
 from fedtrain.models.model_fn import ModelFn, layers_fingerprint
+
+ENCODING_ADVICE = (
+    "If this is the same text file, and it is not UTF-8, its encoding may now be guessed "
+    "otherwise. Add --encoding=cp1252, or the encoding that the run's first warning named."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -46,23 +56,99 @@ class Objects:
     hooks: Sequence[Hook] | None = None
     data: Any = None
     test_data: Any = None
+    algorithm: Any = None
+
+
+@takes_flags(OPTIONS)
+def train(**settings: Any) -> ServerState:
+    """Does what `fedtrain train` does, resuming included, and returns the last state.
+
+    Args:
+      **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
+        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance; `hooks` a list of hooks;
+        and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
+        arrays. Without `backend`, a Keras that is already on JAX decides.
+
+    Example:
+      >>> state = fedtrain.train(data="digits", model="linear", total_rounds=3, exp_name="first")
+      >>> state.round_num
+      3
+    """
+    objects: dict[str, Any] = {}
+    for name in ("model", "algorithm", "data", "test_data"):
+        value = settings.get(name)
+        if value is not None and not isinstance(value, str | os.PathLike):
+            objects[name], settings[name] = value, process.FROM_PYTHON
+    if "model" in objects:
+        settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
+    if "algorithm" in objects:
+        settings["algorithm"] = process.reference_to(objects["algorithm"])
+    hooks = settings.get("hooks") or ()
+    if callable(hooks):
+        raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
+    if not isinstance(hooks, str):
+        objects["hooks"] = [hook for hook in hooks if not isinstance(hook, str)] or None
+        settings["hooks"] = [hook for hook in hooks if isinstance(hook, str)]
+    logger = logging.getLogger("fedtrain")
+    is_configured = logger.level or logger.isEnabledFor(logging.INFO)
+    with contextlib.nullcontext() if is_configured else logging_to_console():
+        return run_training(merge(process.python_defaults(), settings), Objects(**objects))
 
 
 def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> Any:
     """Trains with the flags in `given`, from the run's newest checkpoint. Returns the state."""
     started_at, objects = time.monotonic(), objects or Objects()
+    config, data, settings, source = _prepare(given, objects)
+    seed, cohort_size = config.run.seed, config.method.round.clients_per_round
+    cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
+    cohort_fn(1)
+    model_fn = ModelFn(objects.model or str(config.run.model), data.task)
+
+    backend = process.start_backend(config.backend, config.engine)
+    model = build_model(model_fn, seed)
+    if config.run.model not in catalog.BUILT_IN:
+        settings["model_fingerprint"] = (layers_fingerprint(model), OnChange.NEEDS_NEW_RUN)
+    _log.info("%s", describe_settings(config, given, model))
+    hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or ())
+    with contextlib.ExitStack() as stack:
+        built, client_datasets_fn = _process(config, backend, data, model_fn, cohort_fn, stack)
+        return run(
+            built,
+            client_datasets_fn,
+            config.run.total_rounds,
+            config.folder,
+            hooks=hooks,
+            config=settings,
+            assets=dict(data.assets),
+            environment=_environment(config, backend, model),
+            views=[SettingsFiles(), *views, Progress(), FinalModel(model)],
+            warm_start=functools.partial(source.apply, model_fn=model_fn) if source else None,
+            started_at=started_at,
+            **values_of(config.checkpoints),
+        )
+
+
+def _prepare(
+    given: Mapping[str, Any], objects: Objects
+) -> tuple[Config, FederatedData, dict[str, Any], WarmStart | None]:
+    """Returns the whole config, the data, the settings to check on resume, and any warm start.
+
+    The flags alone say where the run is. A warm start and the data then give further defaults.
+    """
     config = Config.from_flags(given)
     if config.run.model and not objects.model:
         catalog.check_exists(config.run.model)
         _check_is_not_overwritten(config)
     saved = _newest_checkpoint(config)
     source = _warm_start(config, saved)
-    layers = [source.inherited_settings if source else {}, given, {"exp_name": config.name}]
-    config = Config.from_flags(*layers)
-
     data = _load_data(config, objects, saved, source)
-    config = Config.from_flags(_defaults_for(data, config), *layers)
-    check_task(config.training, data.task)
+    config = Config.from_flags(
+        _defaults_for(data, config),
+        source.inherited_settings if source else {},
+        {**given, "exp_name": config.name},
+        algorithm=_own_algorithm(config, objects),
+    )
+    config.method.check_task(data.task)
     settings = {
         **config.to_check(saved.config if saved else {}),
         "data_fingerprint": (data.fingerprint, OnChange.NEEDS_NEW_RUN),
@@ -70,50 +156,60 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     if from_python := [name for name, value in vars(objects).items() if value is not None]:
         settings["from_python"] = (from_python, OnChange.FREE)
     if saved:
-        changes.check_settings(saved, settings, config.checkpoints.allow_config_change)
-    saved = None  # It holds a whole state, which the loop reads again under the lock.
-    seed, cohort_size = config.run.seed, config.training.clients_per_round
-    cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
-    cohort_fn(1)
-    model_fn = ModelFn(objects.model or str(config.run.model), data.task)
+        _check_settings(saved, settings, config.checkpoints.allow_config_change)
+    return config, data, settings, source
 
-    start_tensorflow_for(config.engine)
-    model = build_model(model_fn, seed)
-    if config.run.model not in catalog.BUILT_IN:
-        settings["model_fingerprint"] = (layers_fingerprint(model), OnChange.NEEDS_NEW_RUN)
-    _log.info("%s", describe_settings(config, given, model))
-    hooks, views = build_hooks(
-        config.hooks,
-        data=data,
-        model_fn=model_fn,
-        training=config.training,
-        seed=seed,
-        total_rounds=config.run.total_rounds,
-        workers=config.engine.workers if config.engine.engine == "local" else None,
-        extra_hooks=tuple(objects.hooks or ()),
-    )
-    with contextlib.ExitStack() as stack:
-        process, client_datasets_fn = assemble(config, data, model_fn, cohort_fn, stack)
-        return loop.run(
-            process,
-            client_datasets_fn,
-            config.run.total_rounds,
-            config.folder,
-            hooks=hooks,
-            config=settings,
-            assets=dict(data.assets),
-            environment={**runtime.describe(), "client_step": _kind_of_step(config, model)},
-            views=[SettingsFiles(), *views, Progress(), FinalModel(model)],
-            warm_start=functools.partial(source.apply, model_fn=model_fn) if source else None,
-            started_at=started_at,
-            **dataclasses.asdict(config.checkpoints),
+
+def _own_algorithm(config: Config, objects: Objects) -> FedAvg | None:
+    if objects.algorithm is not None:
+        return as_algorithm(objects.algorithm)
+    if not process.names_a_file(reference := config.method.flags()["algorithm"]):
+        return None
+    process.start_backend(config.backend, config.engine)  # The file may import Keras.
+    return load_algorithm(reference)
+
+
+def _process(
+    config: Config,
+    backend: Backend,
+    data: FederatedData,
+    model_fn: ModelFn,
+    cohort_fn: baselines.CohortFn,
+    stack: contextlib.ExitStack,
+) -> tuple[Any, baselines.CohortFn]:
+    """Returns the process and its `client_datasets_fn`. The engine is closed with `stack`."""
+    method, seed, placing = config.method, config.run.seed, config.engine
+    if placing.engine == "tff":
+        tff_process = build_tff_process(method, model_fn, data.train, seed=seed, workers=placing.workers)
+        return tff_process, cohort_fn
+    setup = process.client_setup(method, model_fn, seed, config.backend)
+    engine = stack.enter_context(contextlib.closing(process.open_engine(backend, setup, placing)))
+    if config.run.baseline == "none":
+        built = process.federated_process(engine, method, seed, len(data.train))
+    else:
+        built, cohort_fn = baselines.build_baseline(
+            config.run.baseline, method.client.rate, engine, data, cohort_fn, seed=seed
         )
+    if isinstance(engine, RayEngine) and (cohort := cohort_fn(1)):
+        engine.start_workers(cohort)
+    return built, cohort_fn
 
 
-def _kind_of_step(config: Config, model: Any) -> str:
+def _environment(config: Config, backend: Backend, model: Any) -> dict[str, str]:
     if config.engine.engine == "tff":
-        return "TFF"
-    return "XLA" if compilation.uses_xla(model, config.training.client_batch_size) else "graph"
+        return {**backend.describe(), "client_step": "TFF"}
+    batch_size = config.method.local_training.batch_size
+    return {**backend.describe(), **backend.describe_step(model, batch_size)}
+
+
+def _check_settings(saved: Checkpoint, settings: changes.Config, allow_change: bool) -> None:
+    try:
+        changes.check_settings(saved, settings, allow_change)
+    except IncompatibleCheckpointError as error:
+        # A run without this setting is from before the present way of guessing encodings.
+        if "encoding" not in saved.config and "data_fingerprint:" in str(error):
+            raise IncompatibleCheckpointError(f"{error}\n{ENCODING_ADVICE}") from None
+        raise
 
 
 def _check_is_not_overwritten(config: Config) -> None:
@@ -163,12 +259,12 @@ def _load_data(
         relevant = {name: now[name] for name in vars(config.data)}
         changes.check_settings(saved, relevant, allow_change=True)
         fingerprint = (load(None).fingerprint, OnChange.NEEDS_NEW_RUN)
-        changes.check_settings(saved, {"data_fingerprint": fingerprint}, allow_change=True)
+        _check_settings(saved, {"data_fingerprint": fingerprint}, allow_change=True)
         raise
 
 
 def _defaults_for(data: FederatedData, config: Config) -> dict[str, Any]:
     return {
         "model": config.run.model or catalog.default_for(data.task),
-        "clients_per_round": min(config.training.clients_per_round, len(data.train)),
+        "clients_per_round": min(config.method.round.clients_per_round, len(data.train)),
     }

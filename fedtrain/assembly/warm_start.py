@@ -16,7 +16,7 @@ from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
 from fedtrain.core.state import ModelWeights, ServerState
-from fedtrain.models import weight_files as keras_files
+from fedtrain.models import weight_files
 
 _logger = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ class WarmStart:
         self._location = settings.init_from or ""
         self._flag = f"--init_from={self._location}"
         self._run: Checkpoint | None = None
-        if self._location.lower().endswith(keras_files.SUFFIXES):
+        if self._location.lower().endswith(weight_files.SUFFIXES):
             if settings.init_keep:
                 raise UsageError(
                     f"{self._flag} gives weights alone, so leave out --init_keep, or name a run."
                 )
-            self._file = keras_files.KerasFile(self._location)
+            self._file = weight_files.KerasFile(self._location)
             return
         try:
             self._run = load_checkpoint(self._location)

@@ -1,97 +1,103 @@
-"""Decides which of a client's examples go into which step. No TensorFlow here."""
+"""Which examples go into which batch, in training and in evaluation, on every backend."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fedtrain.algorithms.work import ClientSetup
+from fedtrain.algorithms.settings import LocalTraining
 from fedtrain.core.randomness import derive_rng, derive_seed
-from fedtrain.data.clients import BatchedClient, Client, Examples
+from fedtrain.data.clients import (
+    BatchedClient,
+    Client,
+    Examples,
+    Features,
+    join_rows,
+    map_examples,
+    take_rows,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    """A client's examples, and its steps over them."""
+class ClientBatches:
+    """A client's examples, and its training steps over them in one round."""
 
     client_id: str
     examples: Examples
     order: np.ndarray  # The rows, as the steps take them.
-    batch_sizes: Sequence[int]
+    sizes: Sequence[int]  # Of each step's batch.
     dropout_seed: int
+
+    @classmethod
+    def of(cls, client: Client, local: LocalTraining, seed: int, round_num: int) -> "ClientBatches":
+        """Shuffles for each epoch, caps, then batches, so that a batch may span two epochs."""
+        rng = derive_rng(seed, round_num, client.id, "shuffle")
+        dropout_seed = derive_seed(seed, round_num, client.id, "dropout")
+        if isinstance(client, BatchedClient):
+            order = np.arange(client.num_examples)
+            sizes = [size for size in client.batch_sizes if size]
+        else:
+            epochs = [rng.permutation(client.num_examples) for _ in range(local.epochs)]
+            order = np.concatenate(epochs)[: local.max_elements]
+            size = client.num_examples if local.batch_size == -1 else local.batch_size
+            whole, rest = divmod(len(order), size)
+            sizes = [size] * whole + [rest] * bool(rest)
+        return cls(client.id, client.load(rng), order, sizes, dropout_seed)
 
     def weight(self, weighting: str) -> float:
         if weighting == "tokens":
             return float(np.count_nonzero(self.examples[1][self.order]))
         return float(len(self.order) if weighting == "examples" else min(1, len(self.order)))
 
+    @property
+    def dropout_key(self) -> tuple[int, int]:
+        """The seed as the two numbers of a Keras seed generator, with room for it to count up."""
+        return divmod(self.dropout_seed >> 3, 2**30)
 
-class Feed(NamedTuple):
-    """The schedules of several clients, end to end, as the compiled function takes them."""
+    @property
+    def layout(self) -> str:
+        """Names the structure, dtypes and shapes of one example."""
+        return repr(map_examples(lambda array: (array.dtype.char, array.shape[1:]), self.examples))
 
-    examples: Any
-    order: Any
-    step_starts: Any  # Into `order`, with one more entry for the end.
-    client_starts: Any  # Into `step_starts`, likewise.
-    num_xla_steps: Any  # Each client's leading steps whose sizes XLA takes.
-    dropout_seeds: Any
-    weights: Any
-
-
-def schedule(client: Client, setup: ClientSetup, round_num: int) -> Schedule:
-    """Shuffles for each epoch, caps, then batches, so that a batch may span two epochs."""
-    rng = derive_rng(setup.seed, round_num, client.id, "shuffle")
-    dropout_seed = derive_seed(setup.seed, round_num, client.id, "dropout")
-    if isinstance(client, BatchedClient):
-        order = np.arange(client.num_examples)
-        sizes = [size for size in client.batch_sizes if size]
-    else:
-        epochs = [rng.permutation(client.num_examples) for _ in range(setup.epochs)]
-        order = np.concatenate(epochs)[: setup.max_elements]
-        size = client.num_examples if setup.batch_size == -1 else setup.batch_size
-        whole, rest = divmod(len(order), size)
-        sizes = [size] * whole + [rest] * bool(rest)
-    return Schedule(client.id, client.load(rng), order, sizes, dropout_seed)
+    @property
+    def blank_example(self) -> Examples:
+        return map_examples(lambda array: np.zeros_like(array[:1]), self.examples)
 
 
-def join(schedules: Sequence[Schedule], weights: Sequence[float], xla_sizes: range) -> Feed:
-    """Lays schedules whose examples have one shape end to end."""
-    first_rows = _starts([len(one.examples[1]) for one in schedules])
-    in_xla = [[*itertools.takewhile(xla_sizes.__contains__, one.batch_sizes)] for one in schedules]
-    return Feed(
-        examples=map_examples(_concatenate, *(one.examples for one in schedules)),
-        order=np.concatenate(
-            [one.order + first for one, first in zip(schedules, first_rows, strict=False)],
-            dtype=np.int32,
-        ),
-        step_starts=_starts([size for one in schedules for size in one.batch_sizes]),
-        client_starts=_starts([len(one.batch_sizes) for one in schedules]),
-        num_xla_steps=np.array([*map(len, in_xla)], np.int32),
-        dropout_seeds=np.array([divmod(one.dropout_seed >> 3, 2**30) for one in schedules]),
-        weights=np.array(weights, np.float32),
-    )
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """For evaluation: pieces of one or more clients. Piece `i` is `bounds[i]:bounds[i + 1]`."""
+
+    x: Features
+    y: np.ndarray
+    bounds: np.ndarray
+    client_ids: list[str]
+    continues_client: bool  # Whether the first piece goes on where the batch before ended.
 
 
-def map_examples(function: Callable[..., Any], *nests: Any) -> Any:
-    """Maps over the arrays of `(x, y)` pairs, whose parts may be dicts or tuples."""
-    first = nests[0]
-    if isinstance(first, dict):
-        return {key: map_examples(function, *(nest[key] for nest in nests)) for key in first}
-    if isinstance(first, tuple | list):
-        return tuple(map_examples(function, *parts) for parts in zip(*nests, strict=True))
-    return function(*nests)
+def pack(clients: Iterable[Client], size: int, *, mix_clients: bool = True) -> Iterator[Batch]:
+    """Yields the clients' examples in order, in batches of one size, reading a client at a time."""
+    pieces: list[tuple[str, int, Examples]] = []
+    room = size
+    for client in clients:
+        if not client.num_examples:
+            continue
+        x, y = client.load()
+        start = 0
+        while start < len(y):
+            rows = slice(start, min(len(y), start + room))
+            pieces.append((client.id, start, take_rows((x, y), rows)))
+            room -= rows.stop - start
+            start = rows.stop
+            if not room or not mix_clients:
+                yield _join(pieces)
+                pieces, room = [], size
+    if pieces:
+        yield _join(pieces)
 
 
-def example_layout(examples: Examples) -> str:
-    """Names the structure, dtypes and shapes of one example."""
-    return repr(map_examples(lambda array: (array.dtype.char, array.shape[1:]), examples))
-
-
-def _concatenate(*arrays: np.ndarray) -> np.ndarray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-
-def _starts(sizes: Sequence[int]) -> np.ndarray:
-    return np.cumsum([0, *sizes], dtype=np.int32)
+def _join(pieces: list[tuple[str, int, Examples]]) -> Batch:
+    ids, starts, examples = zip(*pieces, strict=True)
+    bounds = np.cumsum([0, *(len(y) for _, y in examples)], dtype=np.int32)
+    x, y = join_rows(*examples)
+    return Batch(x, y, bounds, list(ids), starts[0] > 0)

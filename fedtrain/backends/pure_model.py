@@ -1,99 +1,113 @@
-"""A Keras model as pure functions of its variables, so that all threads can share one trace."""
+"""A Keras 3 model as pure functions of its variables, so that all threads can share one trace."""
 
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
-from keras.src.random import seed_generator
+import numpy as np
+from keras import ops
 
-from fedtrain.algorithms.work import Tensors
 from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays
+from fedtrain.data.clients import Examples
+from fedtrain.models import keras_internals
 
 
-class SideState(NamedTuple):
+class ModelState(NamedTuple):
     """What a forward pass changes."""
 
-    non_trainable: Tensors
-    seeds: Tensors
-    metrics: Tensors
+    non_trainable: Arrays
+    seeds: Arrays
+    metrics: Arrays
+
+    def flat(self) -> Arrays:
+        return [*self.non_trainable, *self.seeds, *self.metrics]
 
 
-class PureModel:
-    """Runs a compiled model on given tensors, and never changes the model's own variables."""
+class PureModel(abc.ABC):
+    """Runs a compiled model on given values, and never changes the model's own variables.
 
-    def __init__(self, model: keras.Model, example: Any) -> None:
+    Attributes:
+      trainable: The variables that the weights given to its methods stand for.
+      state: Likewise, those that a `ModelState` stands for.
+      moving: Which non-trainable weights training assigns, unlike frozen ones.
+      outputs: Stands for the model's outputs, by their structure and shapes.
+    """
+
+    def __init__(self, model: keras.Model, example: Examples, seed_generator: Any = None) -> None:
         if not model.compiled:
             raise UsageError("The model has no loss. Call model.compile(loss=...) on it.")
         self.model = model
-        x, y = tf.nest.map_structure(tf.convert_to_tensor, example)
-        # Metrics make their variables when first used.
-        values = [(weight, weight.value) for weight in model.trainable_weights]
-        with keras.StatelessScope(values, collect_losses=True) as scope:
-            outputs = self._forward(x)
-            model.compute_loss(x, y, outputs)
-            model.compute_metrics(x, y, outputs)
+        self.trainable = model.trainable_weights
+        self._seed_generator = seed_generator or keras.random.SeedGenerator(0)
+        with keras.StatelessScope():  # Metrics make their variables as it ends.
+            self.outputs = self.try_out(self._first_pass, *example)
         weights = {id(weight) for weight in model.weights}
         metrics = list({id(variable): variable for variable in model.metrics_variables}.values())
         known = weights | {id(variable) for variable in metrics}
-        self.trainable = model.trainable_weights
-        self.side = SideState(
-            non_trainable=model.non_trainable_weights,
-            # The last is what `keras.random` falls back on when a layer passes it no seed.
-            seeds=[variable for variable in model.variables if id(variable) not in known]
-            + [seed_generator.global_seed_generator().state],
-            metrics=metrics,
-        )
-        # The non-trainable weights that training assigns, unlike frozen ones.
-        self.moving = [
-            position
-            for position, variable in enumerate(self.side.non_trainable)
-            if scope.get_current_value(variable) is not None
-        ]
-
-    def start(self, non_trainable: Tensors, seed: tf.Tensor) -> SideState:
-        """Returns a client's first side state, with a stream of its own for each generator."""
-        return SideState(
-            non_trainable,
-            [
-                tf.cast(seed + [position, 0], variable.dtype)  # noqa: RUF005
-                for position, variable in enumerate(self.side.seeds)
-            ],
-            [tf.zeros(variable.shape, variable.dtype) for variable in self.side.metrics],
+        seeds = [variable for variable in model.variables if id(variable) not in known]
+        self.state = ModelState(
+            model.non_trainable_weights, [*seeds, self._seed_generator.state], metrics
         )
 
+    @abc.abstractmethod
+    def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Calls a function on NumPy arrays for its effects, and for the shapes of its result."""
+
+    @abc.abstractmethod
     def loss_and_gradients(
-        self, trainable: Tensors, side: SideState, x: Any, y: Any, num_rows: Any = None
-    ) -> tuple[tf.Tensor, Tensors, SideState]:
-        """With `num_rows`, later rows are masked."""
-        trainable = [tf.identity(weight) for weight in trainable]
-        variables = self.trainable + tf.nest.flatten(self.side)
-        values = zip(variables, trainable + tf.nest.flatten(side), strict=True)
-        with keras.StatelessScope(list(values), collect_losses=True) as scope:
-            outputs = self._forward(x)
-            if num_rows is not None:
-                outputs._keras_mask = tf.range(tf.shape(outputs)[0]) < num_rows
-            loss = tf.cast(self.model._compute_loss(x, y, outputs), tf.float32)
-            self.model.compute_metrics(x, y, outputs)
-        # In pairs, because TensorFlow orders a longer sum by which buffer happens to be free.
-        found = tf.gradients(
-            loss,
-            trainable,
-            aggregation_method=tf.AggregationMethod.EXPERIMENTAL_TREE,
-            unconnected_gradients=tf.UnconnectedGradients.ZERO,
-        )
-        gradients = [tf.convert_to_tensor(gradient) for gradient in found]
-        side = tf.nest.map_structure(scope.get_current_value, self.side)
-        return tf.reduce_mean(loss), gradients, side
+        self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
+    ) -> tuple[Any, Arrays, ModelState]:
+        """Trains on a batch. Unless `num_rows` is None, the rows past it are padding."""
 
-    def constrain(self, trainable: Tensors) -> Tensors:
+    def start(self, non_trainable: Arrays, dropout_key: Any) -> ModelState:
+        """Returns a client's first state, with a stream of its own for each seed generator."""
+        seeds = [
+            ops.cast(dropout_key + np.array([position, 0]), variable.dtype)
+            for position, variable in enumerate(self.state.seeds)
+        ]
+        return ModelState(non_trainable, seeds, self.empty_metrics())
+
+    def empty_metrics(self) -> Arrays:
+        return [ops.zeros(variable.shape, variable.dtype) for variable in self.state.metrics]
+
+    @contextlib.contextmanager
+    def holding(self, trainable: Arrays, state: ModelState) -> Iterator[Callable[[], ModelState]]:
+        """Lets the model be called with these values. Yields a function that reads its state."""
+        values = zip([*self.trainable, *self.state.flat()], [*trainable, *state.flat()], strict=True)
+        with (
+            keras_internals.unseeded_draws_from(self._seed_generator),
+            keras.StatelessScope(list(values), collect_losses=True) as scope,
+        ):
+            yield lambda: ModelState(*([*map(scope.get_current_value, part)] for part in self.state))
+
+    def constrain(self, trainable: Arrays) -> Arrays:
         return [
             variable.constraint(weight) if variable.constraint else weight
             for variable, weight in zip(self.trainable, trainable, strict=True)
         ]
 
-    def metric_results(self, metrics: Tensors) -> dict[str, tf.Tensor]:
-        with keras.StatelessScope(list(zip(self.side.metrics, metrics, strict=True))):
-            return self.model.get_metrics_result()
+    def metric_results(self, metrics: Arrays) -> dict[str, Any]:
+        """Returns the metrics of one value each, given their variables."""
+        with keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True))):
+            results = self.model.get_metrics_result()
+        results.pop("loss", None)  # Keras's own tracker is fed by `fit` alone.
+        return {name: value for name, value in results.items() if not len(value.shape)}
 
-    def _forward(self, x: Any) -> Any:
-        return self.model(x, **({"training": True} if self.model._call_has_training_arg else {}))
+    def _first_pass(self, x: Any, y: Any) -> Any:
+        values = [(weight, weight.value) for weight in self.trainable]
+        with (
+            keras_internals.unseeded_draws_from(self._seed_generator),
+            keras.StatelessScope(values, collect_losses=True) as scope,
+        ):
+            outputs = keras_internals.call(self.model, x, training=True)
+            self.model.compute_loss(x, y, outputs)
+            self.model.compute_metrics(x, y, outputs)
+        self.moving = [
+            position
+            for position, variable in enumerate(self.model.non_trainable_weights)
+            if scope.get_current_value(variable) is not None
+        ]
+        return outputs

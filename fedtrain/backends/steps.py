@@ -1,151 +1,126 @@
-"""One client's training as graph code: its start, one step, and what it adds to its block."""
+"""One client's local steps, as code that either backend traces."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+from keras import ops
 
-from fedtrain.algorithms.work import ClientSetup, GradientRule, Tensors
-from fedtrain.backends.pure_model import PureModel, SideState
-
-
-@dataclasses.dataclass(frozen=True)
-class Variant:
-    """The options that need a trace of their own."""
-
-    gradient_rule: GradientRule | None = None
-    fixes_optimizer_state: bool = False
-    tracks_gradients: bool = False
-    moves_weights: bool = True
+from fedtrain.algorithms.work import ClientWork
+from fedtrain.backends.client import TrainingTotals, TrainOptions
+from fedtrain.backends.pure_model import ModelState, PureModel
+from fedtrain.backends.trainer import ClientSetup
+from fedtrain.core.state import Arrays
+from fedtrain.data.clients import Examples
+from fedtrain.optimizers.rules import SGD
 
 
-class Broadcast(NamedTuple):
-    """What every client of a block starts from."""
+class ServerMessage(NamedTuple):
+    """What a client's pass starts from."""
 
-    trainable: Tensors
-    non_trainable: Tensors
+    trainable: Arrays
+    non_trainable: Arrays
     learning_rate: Any
     optimizer_state: Any
-    extras: Any
+    extras: Any  # For the gradient rule.
+
+    @classmethod
+    def of(cls, work: ClientWork, optimizer_state: Any, extras: Any = ()) -> "ServerMessage":
+        trainable, non_trainable = (list(part.values()) for part in work.weights)
+        return cls(trainable, non_trainable, work.learning_rate, optimizer_state, extras)
 
 
-class Sums(NamedTuple):
-    """Over the clients of a block: `metrics` plainly, the others by the clients' weights."""
+class LocalState(NamedTuple):
+    """One client, between two steps. The last three are sums, by the batches' sizes."""
 
-    delta: Tensors
-    gradients: Tensors  # Each step's times its batch size, and likewise their norms.
-    gradient_norms: Tensors
-    moved: dict[int, Any]
-    metrics: Tensors
-
-
-class Progress(NamedTuple):
-    """One client, between two steps."""
-
-    trainable: Tensors
-    side: SideState
+    trainable: Arrays
+    model_state: ModelState
     optimizer_state: Any
     loss: Any
-    gradients: Tensors
-    gradient_norms: Tensors
+    gradients: Arrays
+    gradient_norms: Arrays
 
 
 @dataclasses.dataclass(frozen=True)
-class ClientSteps:
+class LocalSteps:
     model: PureModel
     setup: ClientSetup
-    variant: Variant
+    options: TrainOptions
 
     @property
     def is_plain_sgd(self) -> bool:
-        setup = self.setup
-        return self.variant == Variant() and setup.optimizer is None and setup.clip_norm is None
+        is_plain = self.options == TrainOptions() and self.setup.local.clip_norm is None
+        return is_plain and self.setup.optimizer == SGD()
 
-    def start(self, broadcast: Broadcast, dropout_seed: tf.Tensor) -> Progress:
-        tracked = self.variant.tracks_gradients
-        return Progress(
-            trainable=broadcast.trainable,
-            side=self.model.start(broadcast.non_trainable, dropout_seed),
-            optimizer_state=broadcast.optimizer_state,
-            loss=tf.zeros(()),
-            gradients=[tf.zeros_like(weight) for weight in broadcast.trainable] if tracked else [],
-            gradient_norms=[tf.zeros(len(broadcast.trainable))] if tracked else [],
+    def start(self, message: ServerMessage, dropout_key: Any) -> LocalState:
+        tracked = self.options.tracks_gradients
+        return LocalState(
+            trainable=message.trainable,
+            model_state=self.model.start(message.non_trainable, dropout_key),
+            optimizer_state=message.optimizer_state,
+            loss=ops.zeros((), "float32"),
+            gradients=[ops.zeros_like(weight) for weight in message.trainable] if tracked else [],
+            gradient_norms=[ops.zeros((len(message.trainable),), "float32")] if tracked else [],
         )
 
     def step(
-        self, broadcast: Broadcast, progress: Progress, batch: Any, num_rows: Any = None
-    ) -> Progress:
+        self, message: ServerMessage, local: LocalState, batch: Examples, num_rows: Any = None
+    ) -> LocalState:
         """With `num_rows`, the batch's later rows are padding."""
-        variant, optimizer = self.variant, self.setup.optimizer
-        weights, state = progress.trainable, progress.optimizer_state
-        x, y = batch
-        loss, gradients, side = self.model.loss_and_gradients(
-            weights, progress.side, x, y, num_rows
+        options, weights = self.options, local.trainable
+        loss, gradients, model_state = self.model.loss_and_gradients(
+            weights, local.model_state, batch, num_rows
         )
-        if num_rows is None:
-            num_rows = tf.shape(tf.nest.flatten(batch)[0])[0]
-        size = tf.cast(num_rows, tf.float32)
-        progress = progress._replace(side=side, loss=progress.loss + loss * size)
-        if variant.tracks_gradients:
-            norms = tf.stack([tf.cast(tf.norm(gradient), tf.float32) for gradient in gradients])
-            progress = progress._replace(
-                gradients=_add_scaled(progress.gradients, gradients, size),
-                gradient_norms=_add_scaled(progress.gradient_norms, [norms], size),
+        size = ops.cast(ops.shape(batch[1])[0] if num_rows is None else num_rows, "float32")
+        local = local._replace(model_state=model_state, loss=local.loss + loss * size)
+        if options.tracks_gradients:
+            norms = ops.sqrt(ops.stack([*map(_sum_of_squares, gradients)]))
+            local = local._replace(
+                gradients=add_scaled(local.gradients, gradients, size),
+                gradient_norms=add_scaled(local.gradient_norms, [norms], size),
             )
-        if not variant.moves_weights:
-            return progress
-        if variant.gradient_rule is not None:
-            gradients = variant.gradient_rule(
-                gradients, weights, broadcast.trainable, broadcast.extras
-            )
-        if self.setup.clip_norm is not None:
-            gradients, _ = tf.clip_by_global_norm(gradients, self.setup.clip_norm)
-        if optimizer is None:
-            weights = _add_scaled(weights, gradients, -broadcast.learning_rate)
+        if not options.moves_weights:
+            return local
+        if options.gradient_rule is not None:
+            gradients = options.gradient_rule(gradients, weights, message.trainable, message.extras)
+        if self.setup.local.clip_norm is not None:
+            gradients = _clip(gradients, self.setup.local.clip_norm)
+        state = local.optimizer_state
+        if self.setup.optimizer == SGD():  # In this form it also suits weights of other dtypes.
+            weights = add_scaled(weights, gradients, -message.learning_rate)
         else:
-            new_state, weights = optimizer.next(state, weights, gradients, broadcast.learning_rate)
-            if not variant.fixes_optimizer_state:
-                state = new_state
-        return progress._replace(trainable=self.model.constrain(weights), optimizer_state=state)
+            new, weights = self.setup.optimizer.next(state, weights, gradients, message.learning_rate)
+            state = state if options.fixes_optimizer_state else new
+        return local._replace(trainable=self.model.constrain(weights), optimizer_state=state)
 
-    def empty_sums(self, broadcast: Broadcast) -> Sums:
-        variant = self.variant
-        zeros = [tf.zeros_like(weight) for weight in broadcast.trainable]
-        return Sums(
-            delta=zeros if variant.moves_weights else [],
-            gradients=zeros if variant.tracks_gradients else [],
-            gradient_norms=[tf.zeros(len(zeros))] if variant.tracks_gradients else [],
-            moved={i: tf.zeros(broadcast.non_trainable[i].shape) for i in self.model.moving},
-            metrics=[tf.zeros(())]
-            + [tf.zeros(metric.shape, metric.dtype) for metric in self.model.side.metrics],
-        )
-
-    def add_client(
-        self, sums: Sums, broadcast: Broadcast, progress: Progress, weight: tf.Tensor
-    ) -> Sums:
-        trained = zip(progress.trainable, broadcast.trainable, strict=True)
-        client = Sums(
-            delta=[new - old for new, old in trained] if self.variant.moves_weights else [],
-            gradients=progress.gradients,
-            gradient_norms=progress.gradient_norms,
-            moved={
-                position: tf.cast(progress.side.non_trainable[position], tf.float32)
-                - tf.cast(broadcast.non_trainable[position], tf.float32)
-                for position in sums.moved
+    def totals(self, message: ServerMessage, local: LocalState) -> TrainingTotals:
+        """Returns what the steps since `start` add up to."""
+        trained = zip(local.trainable, message.trainable, strict=True)
+        return TrainingTotals(
+            delta=[new - old for new, old in trained] if self.options.moves_weights else [],
+            gradients=local.gradients,
+            gradient_norms=local.gradient_norms,
+            statistics={
+                position: ops.cast(local.model_state.non_trainable[position], "float32")
+                - ops.cast(message.non_trainable[position], "float32")
+                for position in self.model.moving
             },
-            metrics=[],
+            metric_sums=[local.loss, *local.model_state.metrics],
         )
-        weighted = tf.nest.map_structure(
-            lambda total, value: _add_scaled([total], [value], weight)[0],
-            sums._replace(metrics=[]),
-            client,
-        )
-        metrics = _add_scaled(sums.metrics, [progress.loss, *progress.side.metrics], 1)
-        return weighted._replace(metrics=metrics)
 
 
-def _add_scaled(totals: Tensors, values: Tensors, scale: tf.Tensor) -> Tensors:
+def add_scaled(totals: Arrays, values: Arrays, scale: Any) -> Arrays:
     return [
-        total + tf.cast(scale, value.dtype) * value
+        total + ops.cast(scale, value.dtype) * value
         for total, value in zip(totals, values, strict=True)
     ]
+
+
+def _sum_of_squares(array: Any) -> Any:
+    return ops.cast(ops.sum(array * array), "float32")
+
+
+def _clip(gradients: Arrays, bound: float) -> Arrays:
+    norm = ops.sqrt(sum(map(_sum_of_squares, gradients)))
+    # An infinite norm must give NaN, so that the client is left out, and not a silent step of 0.
+    factor = bound / ops.maximum(norm, bound) + (norm - norm)
+    return [gradient * ops.cast(factor, gradient.dtype) for gradient in gradients]

@@ -12,8 +12,9 @@ from fedtrain.core.messages import as_list
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
 
-# Each setting's value, and what a change to it means.
-Config = Mapping[str, tuple[Any, OnChange]]
+# Each setting's value, and what a change to it means. A third item is the value that a checkpoint
+# without the setting stands for, since it came with a later release.
+Config = Mapping[str, tuple[Any, OnChange] | tuple[Any, OnChange, Any]]
 
 _NEW_RUN_ADVICE = (
     "Nothing was changed. Go back to what the run used, or start a new run under another "
@@ -25,10 +26,10 @@ _logger = logging.getLogger(__name__)
 def check_settings(saved: Checkpoint, config: Config, allow_change: bool) -> list[str]:
     """Raises unless the run may go on with these settings. Returns the changes to record."""
     changes: dict[OnChange, list[str]] = {kind: [] for kind in OnChange}
-    for name, (value, on_change) in config.items():
-        # A setting that the checkpoint lacks came with a later release, and keeps its default.
-        if name in saved.config and not _same(saved.config[name], value):
-            changes[on_change].append(f"{name}: {saved.config[name]!r} before, {value!r} now")
+    for name, (value, on_change, *default) in config.items():
+        before = saved.config.get(name, default[0] if default else value)
+        if not _same(before, value):
+            changes[on_change].append(f"{name}: {before!r} before, {value!r} now")
     if changes[OnChange.NEEDS_NEW_RUN]:
         raise IncompatibleCheckpointError(
             f"{saved.path} belongs to a run with another model, optimizer or data:"

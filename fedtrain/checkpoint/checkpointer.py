@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from fedtrain.checkpoint import changes, reading, recovery
 from fedtrain.checkpoint.array_file import Workspace
@@ -13,10 +13,13 @@ from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.format import Snapshot
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.store import CheckpointStore
-from fedtrain.compat import saved_models
 from fedtrain.core.errors import FedtrainError
 from fedtrain.storage.folder import RunFolder
 from fedtrain.storage.lock import acquire_lock
+
+# Reads another program's checkpoint, or returns None if its format is unknown. It is given the
+# path, the round in its name, a `template` of the state, and the `config` of the run that goes on.
+ForeignReader = Callable[..., Checkpoint | None]
 
 _logger = logging.getLogger(__name__)
 
@@ -26,8 +29,8 @@ class Checkpointer:
 
     saves = True
 
-    def __init__(self, folder: RunFolder, settings: CheckpointSettings) -> None:
-        self._settings = settings
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings, read_foreign: ForeignReader) -> None:
+        self._settings, self._read_foreign = settings, read_foreign
         self._lock = acquire_lock(folder, settings.lease_secs)
         self.store = CheckpointStore(folder, settings.checkpoint_prefix, self._lock.check)
         self._workspace = Workspace()
@@ -58,7 +61,7 @@ class Checkpointer:
             self._settings,
             accept=lambda saved: changes.continue_from(saved, fresh, config, allow_change),
             read_foreign=functools.partial(
-                saved_models.read_checkpoint, template=fresh.state, config=fresh.config
+                self._read_foreign, template=fresh.state, config=fresh.config
             ),
         )
         if checkpoint:

@@ -52,18 +52,6 @@ class CheckpointSettings:
     )
 
     def __post_init__(self) -> None:
-        # Python callers come here without passing the command line's checks.
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            minimum, choices = field.metadata["minimum"], field.metadata["choices"]
-            if field.type is float and value is None:
-                object.__setattr__(self, field.name, field.default)
-            elif minimum is not None and not (hasattr(value, "__float__") and value >= minimum):
-                raise UsageError(f"--{field.name} must be at least {minimum}, not {value!r}.")
-            elif choices and value not in choices:
-                raise UsageError(
-                    f"--{field.name} must be one of {', '.join(choices)}, not {value!r}."
-                )
         if re.search(r"[/\\\0]|^\.(lease|fedtrain)-", self.checkpoint_prefix):
             raise UsageError(
                 f"--checkpoint_prefix={self.checkpoint_prefix} cannot start a checkpoint's name. "

@@ -1,56 +1,35 @@
-"""`fedtrain train` from Python: as a function, or as an absl binary with all of its flags."""
+"""`fedtrain train` as an absl binary of the user's own, with all of its flags."""
 
 import contextlib
-import logging
-import os
 import sys
 from typing import Any
 
 from absl import flags as absl_flags
 
+from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import config
+from fedtrain.assembly.training import train
 from fedtrain.cli import flags
-from fedtrain.core.console import exit_status_of, logging_to_console
+from fedtrain.core.console import exit_status_of
 from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import takes_flags
 from fedtrain.core.state import ServerState
 
 _defaults: dict[str, Any] = {}
 
 
-def train(**settings: Any) -> ServerState:
-    """Does what `fedtrain train` does, resuming included, and returns the last state.
-
-    Args:
-      **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
-        model; `hooks` takes a list of hooks; and `data` and `test_data` take whatever
-        `fedtrain.federated_data` does, such as a DataFrame or arrays.
-    """
-    from fedtrain.assembly.training import Objects, run_training
-
-    objects: dict[str, Any] = {}
-    for name in ("model", "data", "test_data"):
-        value = settings.get(name)
-        if value is not None and not isinstance(value, str | os.PathLike):
-            objects[name], settings[name] = value, config.FROM_PYTHON
-    if "model" in objects:
-        settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
-    hooks = settings.get("hooks") or ()
-    if callable(hooks):
-        raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
-    if not isinstance(hooks, str):
-        objects["hooks"] = [hook for hook in hooks if not isinstance(hook, str)] or None
-        settings["hooks"] = [hook for hook in hooks if isinstance(hook, str)]
-    logger = logging.getLogger("fedtrain")
-    is_configured = logger.level or logger.isEnabledFor(logging.INFO)
-    with contextlib.nullcontext() if is_configured else logging_to_console():
-        return run_training(config.merge(settings), Objects(**objects))
-
-
+@takes_flags(config.OPTIONS)
 def define_flags(**defaults: Any) -> None:
     """Defines the flags of `fedtrain train` as absl flags. Call it before `absl.app.run`.
 
     Args:
       **defaults: The binary's own defaults, by flag name.
+
+    Example:
+      >>> from absl import flags
+      >>> fedtrain.define_flags(model="linear", total_rounds=2)
+      >>> flags.FLAGS["total_rounds"].default
+      2
     """
     registry = absl_flags.FLAGS
     _defaults.update(config.merge(defaults))
@@ -58,17 +37,28 @@ def define_flags(**defaults: Any) -> None:
         with contextlib.suppress(UsageError):  # absl reports an unreadable --flagfile itself.
             flags.define(config.OPTIONS, registry, sys.argv[1:])
     for name, value in _defaults.items():
-        if name != flags.OPTIMIZER_ARGUMENTS:
+        if name != OPTIMIZER_ARGUMENTS and flags.is_ours(name, registry):
             registry.set_default(name, value)
     if not registry.is_parsed():
         for flag in registry.get_flags_for_module("fedtrain"):  # So that --help lists them.
             registry.register_key_flag_for_module(sys.argv[0], flag)
 
 
+@takes_flags(config.OPTIONS)
 def train_from_flags(**settings: Any) -> ServerState:
-    """Like `train`, with the flags that absl has parsed. `settings` override them.
+    """Like `train`, with the flags that absl has parsed.
 
     A mistake by the user ends the program as it ends the command: a few lines, and a status.
+
+    Args:
+      **settings: As for `train`. They override the flags, and `hooks` are added to those of --hooks.
+
+    Example:
+      >>> from absl import flags
+      >>> fedtrain.define_flags(model="linear", total_rounds=2)
+      >>> _ = flags.FLAGS(["train.py", "--total_rounds=3"])  # absl.app.run(main) does this.
+      >>> fedtrain.train_from_flags().round_num
+      3
     """
     states = []
 

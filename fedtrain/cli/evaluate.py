@@ -6,7 +6,8 @@ import math
 import sys
 from collections.abc import Sequence
 
-from fedtrain.assembly.config import FROM_PYTHON
+from fedtrain.assembly.process import FROM_PYTHON
+from fedtrain.assembly.training import ENCODING_ADVICE
 from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
 from fedtrain.cli import flags
 from fedtrain.cli.status import OutputSettings, print_json
@@ -45,11 +46,11 @@ def main(argv: list[str]) -> int:
     if len(files) > 1:
         raise UsageError(f"Both {files[0]} and --data={files[1]} name the data. Give one.")
     trained = TrainedModel.load(location, arguments.settings(ModelChoice))
+    reading = arguments.settings(ReadingSettings)
     if files and not settings.split:
-        reading = trained.data_settings(**vars(arguments.settings(ReadingSettings)))
-        clients = inference.load_clients(files[0], trained.assets, reading)
+        clients = inference.load_clients(files[0], trained.assets, trained.data_settings(**vars(reading)))
     else:
-        clients = _own_clients(trained, settings.split or "test", *files)
+        clients = _own_clients(trained, settings.split or "test", reading.encoding, *files)
 
     with contextlib.closing(trained.evaluator(trained.build())) as evaluator:
         scores = evaluator.evaluate(trained.weights, clients)
@@ -64,8 +65,9 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _own_clients(trained: TrainedModel, split: str, moved_to: str = "") -> Sequence[Client]:
-    settings = trained.data_settings(**({"data": moved_to} if moved_to else {}))
+def _own_clients(trained: TrainedModel, split: str, encoding: str | None, moved_to: str = "") -> Sequence[Client]:
+    given = {"data": moved_to, "encoding": encoding}
+    settings = trained.data_settings(**{name: value for name, value in given.items() if value})
     if FROM_PYTHON in (settings.data, settings.test_data):
         raise UsageError("This run's data came from a Python program. Give a file to score.")
     model, seed = trained.settings["model"], trained.settings["seed"]
@@ -78,7 +80,8 @@ def _own_clients(trained: TrainedModel, split: str, moved_to: str = "") -> Seque
     if data.fingerprint != trained.settings["data_fingerprint"]:
         raise UsageError(
             f"{settings.data} is not the data that the run was trained on, so it cannot be split "
-            f"as that was. To score all of it, use `fedtrain evaluate RUN {settings.data}`."
+            f"as that was. To score all of it, use `fedtrain evaluate RUN {settings.data}`.\n"
+            + ENCODING_ADVICE
         )
     if not len(clients := getattr(data, split)):
         raise UsageError(f"This run has no {split} data. Give a file to score, or another --split.")

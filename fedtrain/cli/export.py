@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
             saving.save_keras(model, path)
             notes = path.with_suffix(".preprocessing.json")
         else:
-            saving.save_saved_model(model, path, trained.task)
+            trained.start_backend().save_saved_model(model, path, trained.task)
             notes = path / "assets.extra" / "preprocessing.json"
         notes.parent.mkdir(exist_ok=True)
         notes.write_text(json.dumps(trained.assets, indent=1) + "\n")

@@ -12,9 +12,8 @@ from fedtrain.cli import flags
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.data import inference
-from fedtrain.data.clients import Task
+from fedtrain.data.clients import Task, count_rows, take_rows
 from fedtrain.evaluation.metrics import class_probabilities
-from fedtrain.evaluation.packing import take_rows
 
 USAGE = """fedtrain predict RUN FILE [--flag=value ...]
 
@@ -35,7 +34,7 @@ def main(argv: list[str]) -> int:
     reading = trained.data_settings(**vars(arguments.settings(ReadingSettings)))
     inputs = inference.load_inputs(file, trained.assets, reading)
     x, task = inputs.x, inputs.task
-    if not (count := len(next(iter(x.values())) if isinstance(x, dict) else x)):
+    if not (count := count_rows(x)):
         raise UsageError(f"{file} has no example to predict for. Check that it is the right file.")
 
     model = trained.build()

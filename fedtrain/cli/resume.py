@@ -13,7 +13,7 @@ and flags override them, as in --total_rounds=500 or --data=NEW_PATH."""
 
 
 def main(argv: list[str]) -> int:
-    arguments = flags.parse(argv, *config.SETTINGS, usage=USAGE, positional=["RUN"])
+    arguments = flags.parse(argv, *config.SECTIONS, usage=USAGE, positional=["RUN"])
     if {"root_output_dir", "exp_name"} & arguments.given.keys():
         raise UsageError(
             "RUN says where the run is, so leave out --root_output_dir and --exp_name. To branch "

@@ -1,5 +1,6 @@
 """`fedtrain sweep`: a grid of runs, which carries on where the same command left off."""
 
+from fedtrain.core.machine import share_of_cores
 import dataclasses
 import logging
 import signal
@@ -16,8 +17,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
 from fedtrain.loop.signals import Preempted, Preemption
 from fedtrain.storage.folder import RunFolder, open_folder
-from fedtrain.sweep import cell_process as worker
-from fedtrain.sweep import on_machine as local
+from fedtrain.sweep import cell_process, on_machine
 from fedtrain.sweep import plan
 from fedtrain.sweep.cell_process import Outcome
 
@@ -54,7 +54,7 @@ class SweepSettings:
 
 def main(argv: list[str]) -> int:
     started_at = time.monotonic()
-    arguments = flags.parse(argv, SweepSettings, *config.SETTINGS, usage=USAGE)
+    arguments = flags.parse(argv, SweepSettings, *config.SECTIONS, usage=USAGE)
 
     from fedtrain.assembly.sweep_cells import make_cells
 
@@ -161,17 +161,17 @@ def _run_all(
     on_ray: bool,
     address: str | None,
 ) -> None:
-    engine = config.Config.from_flags(cells[0].given()).engine
-    cores_per_cell = (engine.workers or 1) * engine.kernel_threads
+    first = config.Config.from_flags(cells[0].given())
+    cores_per_cell = (first.engine.workers or 1) * first.backend.kernel_threads
     if on_ray:
         from fedtrain.sweep.on_ray import run_on_ray
 
-        jobs = [cell.job(1, started_at) for cell in cells]
+        jobs = [cell.job(__name__, 1, started_at) for cell in cells]
         run_on_ray(jobs, settings.parallel, on_end, address=address, cores_per_cell=cores_per_cell)
         return
-    parallel = min(len(cells), settings.parallel or local.cells_that_fit(cores_per_cell))
-    workers = local.share_of_cores(parallel * engine.kernel_threads)
-    local.run_locally([cell.job(workers, started_at) for cell in cells], parallel, on_end)
+    parallel = min(len(cells), settings.parallel or on_machine.cells_that_fit(cores_per_cell))
+    workers = share_of_cores(parallel * first.backend.kernel_threads)
+    on_machine.run_locally([cell.job(__name__, workers, started_at) for cell in cells], parallel, on_end)
 
 
 def _finish(
@@ -179,12 +179,12 @@ def _finish(
 ) -> int:
     """Prints the table, then what went wrong. Returns the exit status."""
     from fedtrain.report import comparison
-    from fedtrain.report import summaries as tables
+    from fedtrain.report import summaries
     from fedtrain.report.runs import load_cells
 
     troubled = {outcome.name for outcome in outcomes if outcome.status}
     groups = comparison.group_runs(load_cells(folder, _plan_of(cells), outdated=troubled))
-    table = tables.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
+    table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
     folder.write("summary.csv", table.to_csv().encode(errors="replace"))
     print(f"\n{table.to_text()}\n{table.caption}\n", flush=True)
 
@@ -205,4 +205,4 @@ def _finish(
 if __name__ == "__main__":  # A sweep starts its worker processes here.
     from fedtrain.cli.main import run_command
 
-    worker.serve(run_command)
+    cell_process.serve(run_command)

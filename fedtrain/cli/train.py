@@ -10,7 +10,7 @@ With no flags it trains on the bundled digits."""
 
 
 def main(argv: list[str]) -> int:
-    arguments = flags.parse(argv, *config.SETTINGS, usage=USAGE)
+    arguments = flags.parse(argv, *config.SECTIONS, usage=USAGE)
 
     from fedtrain.assembly.training import run_training
 

@@ -1,36 +1,86 @@
-"""Reductions over lists of arrays. None goes through BLAS, whose bits vary with its threads."""
+"""Arithmetic on lists of arrays, be they NumPy's or a backend's inside a traced program.
 
+No reduction here goes through BLAS, whose bits vary with its number of threads.
+"""
+
+import functools
 import math
+import operator
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from fedtrain.core.state import Arrays
 
-
-def l2_norm(arrays: Iterable[np.ndarray]) -> float:
-    """Returns the norm of all entries together."""
-    return math.sqrt(sum(_sum_of_squares(array) for array in arrays))
+_SHRINK = 2.0**-66  # Any float32 times this can be squared without overflow.
 
 
-def largest_magnitude(arrays: Iterable[np.ndarray]) -> float:
-    return max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
+def is_numpy(value: Any) -> bool:
+    """Whether this is a NumPy array or a plain number, whose value Python can branch on."""
+    return isinstance(value, np.ndarray | np.generic | int | float)
 
 
-def all_finite(arrays: Iterable[np.ndarray]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
+def library_of(array: Any) -> Any:
+    """Returns the module whose `sqrt`, `where` and so on suit the array, without importing one."""
+    if is_numpy(array):
+        return np
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules["tensorflow"]
 
 
-def clip_by_norm(arrays: Arrays, bound: float) -> tuple[Arrays, float]:
+def scalar(value: Any) -> Any:
+    """Returns a NumPy scalar as a float, which is exact and promotes no array that it meets."""
+    return float(value) if is_numpy(value) else value
+
+
+def l2_norm(arrays: Arrays) -> Any:
+    """Returns the norm of all entries together, even where their squares overflow float32."""
+    if all(map(is_numpy, arrays)):
+        return math.sqrt(sum(map(_sum_of_squares, arrays)))
+    library = _library_of_any(arrays)
+    plain, shrunk = (
+        library.sqrt(sum(library.square(array * factor).sum() for array in arrays))
+        for factor in (1, _SHRINK)
+    )
+    return library.where(library.isinf(plain), shrunk / _SHRINK, plain)
+
+
+def largest_magnitude(arrays: Arrays) -> Any:
+    largest = (abs(array).max(initial=0) for array in arrays)
+    return scalar(functools.reduce(_library_of_any(arrays).maximum, largest, 0.0))
+
+
+def all_finite(arrays: Iterable[Any]) -> Any:
+    each = (library_of(array).isfinite(array).all() for array in arrays)
+    finite = functools.reduce(operator.and_, each, True)
+    return bool(finite) if is_numpy(finite) else finite
+
+
+def zeroed_if(condition: Any, arrays: Arrays) -> Arrays:
+    if is_numpy(condition) and not condition:
+        return arrays
+    library = _library_of_any([condition, *arrays])
+    return [library.where(condition, library.zeros_like(array), array) for array in arrays]
+
+
+def clip_by_norm(arrays: Arrays, bound: Any) -> tuple[Arrays, Any]:
     """Returns the arrays scaled down to a joint norm of at most `bound`, and their norm before."""
     norm = l2_norm(arrays)
-    if norm > bound:
-        arrays = [array * (bound / norm) for array in arrays]
-    return arrays, norm
+    if is_numpy(norm) and is_numpy(bound) and norm <= bound:
+        return arrays, norm
+    factor = bound / scalar(_library_of_any([norm, bound]).maximum(norm, bound))
+    return [array * factor for array in arrays], norm
+
+
+def _library_of_any(arrays: Arrays) -> Any:
+    """A backend's functions take NumPy arrays too, but not the other way round."""
+    return next((library_of(array) for array in arrays if not is_numpy(array)), np)
 
 
 def _sum_of_squares(array: np.ndarray) -> float:
     with np.errstate(over="ignore"):
         total = float(np.square(array).sum())
-        # Entries above 1e19 overflow float32 when squared, and those are what clipping is for.
         return float(np.square(array, dtype=np.float64).sum()) if math.isinf(total) else total

@@ -7,6 +7,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
+from tqdm import tqdm
+
 from fedtrain.core.errors import FedtrainError, UsageError
 
 
@@ -15,10 +17,7 @@ class _ConsoleHandler(logging.Handler):
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # A closed terminal or pipe must not end a run that is still saving checkpoints.
         with contextlib.suppress(OSError):
-            if tqdm := sys.modules.get("tqdm"):  # A progress bar may be in the way.
-                tqdm.tqdm.write(prefix + self.format(record), file=sys.stderr)
-            else:
-                print(prefix + self.format(record), file=sys.stderr)
+            tqdm.write(prefix + self.format(record), file=sys.stderr)  # It clears a bar away.
 
 
 @contextlib.contextmanager

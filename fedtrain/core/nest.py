@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,17 @@ def to_array(value: Any) -> np.ndarray:
         if isinstance(value, bytes):  # NumPy's own bytes type would drop trailing zeros.
             return np.array(value, object)
     return np.asarray(value)
+
+
+def arrays_in(value: Any) -> Iterator[Any]:
+    """Yields the leaves that are numbers, as arrays. A framework's arrays stay what they are."""
+    if (items := children(value)) is not None:
+        for item in items.values():
+            yield from arrays_in(item)
+    elif hasattr(value, "__array_namespace__") and not isinstance(value, np.ndarray | np.generic):
+        yield value
+    elif value is not None and (array := np.asarray(value)).dtype.kind not in "OSU":
+        yield array
 
 
 def private_copy(value: Any) -> Any:

@@ -7,7 +7,18 @@ import numpy as np
 
 
 def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: str = "") -> int:
-    """Returns a 63-bit seed that depends on these four values alone, on every machine."""
+    """Returns a 63-bit seed that depends on these four values alone, on every machine.
+
+    Args:
+      seed: The run's seed.
+      round_num: The round, or 0 for what is drawn once.
+      client_id: The client, or nothing for what the server draws.
+      purpose: Any text that tells this draw from the others of that round and client.
+
+    Example:
+      >>> fedtrain.derive_seed(0, 1, "0", "shuffle")
+      6722641053415370461
+    """
     key = json.dumps([int(seed), int(round_num), str(client_id), purpose]).encode()
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
 
@@ -15,5 +26,10 @@ def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: 
 def derive_rng(
     seed: int, round_num: int = 0, client_id: object = "", purpose: str = ""
 ) -> np.random.Generator:
-    """Returns a NumPy generator seeded by `derive_seed`."""
+    """Returns a NumPy generator seeded by `derive_seed`, which describes the arguments.
+
+    Example:
+      >>> fedtrain.derive_rng(0, 1, "0", "shuffle").permutation(8).tolist()
+      [7, 2, 1, 5, 3, 6, 0, 4]
+    """
     return np.random.default_rng(derive_seed(seed, round_num, client_id, purpose))

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Arrays = list[np.ndarray]
+# One for each trainable weight: NumPy's on the server, and a backend's own inside compiled code.
+Arrays = list[Any]
 
 
 class ModelWeights(NamedTuple):
@@ -26,7 +27,15 @@ class ModelWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ServerState:
-    """What `initialize` and `next` return. Its arrays are never changed in place."""
+    """What a process's `initialize` and `next` return. Its arrays are never changed in place.
+
+    Example:
+      >>> state = fedtrain.train(model="linear", total_rounds=2)
+      >>> state.round_num, state.model.trainable["head/kernel"].shape
+      (2, (64, 10))
+    """
+
+    # Checkpoints know this class by its name and fields, so new state goes inside a field.
 
     model: ModelWeights
     optimizer_state: Any

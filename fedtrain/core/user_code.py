@@ -20,7 +20,7 @@ from fedtrain.core.messages import did_you_mean
 _log = logging.getLogger(__name__)
 _import_lock = threading.RLock()
 _LIBRARY_FOLDERS = (
-    str(Path(__file__).parent) + os.sep,
+    str(Path(__file__).parents[1]) + os.sep,
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     "<",
 )
@@ -67,11 +67,15 @@ def blaming(what: str) -> Iterator[None]:
     except FedtrainError:
         raise
     except Exception as error:
-        lines = [f"{what} failed with {type(error).__name__}: {str(error).strip()}"]
-        frames = traceback.extract_tb(error.__traceback__)
-        if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]:
-            lines.append(f"  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}")
-        raise UsageError("\n".join(lines)) from error
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        raise UsageError(f"{what} failed with {cause}{place_of(error)}") from error
+
+
+def place_of(error: BaseException) -> str:
+    """Returns a further line for a message, with the user's own code that raised, if any did."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
 
 
 def _import(name: str, flag: str) -> types.ModuleType:

@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, setting
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineSettings:
-    """The engine's flags."""
+    """Where clients run."""
 
     engine: str = setting(
         "local",
@@ -22,14 +23,12 @@ class EngineSettings:
         minimum=1,
         on_change=OnChange.FREE,
     )
-    kernel_threads: int = setting(
-        1,
-        "Threads inside each matrix product or convolution. Raise it when a round has fewer "
-        "clients than the machine has cores. It can change the rounding.",
-        minimum=1,
-    )
     ray_address: str | None = setting(
         None,
         "The Ray cluster to join. Without it, --engine=ray starts Ray on this machine.",
         on_change=OnChange.FREE,
     )
+
+    def __post_init__(self) -> None:
+        if self.ray_address and self.engine != "ray":
+            raise UsageError("--ray_address needs --engine=ray. Add that, or leave this out.")

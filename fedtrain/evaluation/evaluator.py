@@ -1,46 +1,54 @@
-"""Scores a model on clients, each and together. TensorFlow is loaded on first use."""
+"""Scores a model on clients, each and together."""
 
 import collections
 import concurrent.futures
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.backends.batching import Batch, pack
+from fedtrain.backends.protocol import Backend, Forward, Scorer, ScoringSetup
+from fedtrain.core.machine import usable_cores
+from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import ArrayClient, Client, Features, Task
-from fedtrain.evaluation.packing import Batch, pack
+from fedtrain.data.clients import ArrayClient, Client, Features, Task, count_rows
 from fedtrain.evaluation.tally import Scores, Tally
+from fedtrain.models import keras_internals
 from fedtrain.models.building import build_model
-
-if TYPE_CHECKING:
-    from fedtrain.backends.tensorflow.scorer import CompiledScoring, Forward
 
 _MAX_OUTPUTS_PER_BATCH = 2**22
 
 
-@dataclasses.dataclass(eq=False)
 class Evaluator:
-    """Holds a private copy of the model. No result depends on `workers`."""
+    """Holds a private copy of the compiled model of `model_fn`. No result depends on `workers`."""
 
-    model_fn: Callable[[], Any]  # Returns a Keras model compiled with its loss and metrics.
-    task: Task
-    seed: int = 0
-    workers: int | None = None
-
-    def __post_init__(self) -> None:
-        from fedtrain.backends.tensorflow.kernels import accelerate
-
-        self._model = build_model(self.model_fn, self.seed)
-        accelerate(self._model)
+    def __init__(
+        self,
+        backend: Backend,
+        model_fn: Callable[[], Any],
+        task: Task,
+        seed: int = 0,
+        workers: int | None = None,
+    ) -> None:
+        self._backend, self._task = backend, task
+        self._model = build_model(model_fn, seed)
         weights = {id(weight) for weight in self._model.weights}
-        self._seed_states = [(v, v.numpy()) for v in self._model.variables if id(v) not in weights]
-        self._batch_size = _batch_size(self._model, self.task)
-        self._compiled: CompiledScoring | None = None
-        self._threads = _usable_threads(self.workers)
+        seed_states = [variable for variable in self._model.variables if id(variable) not in weights]
+        self._seed_generator = None
+        if not keras_internals.is_keras_2():
+            import keras
+
+            own_seed = derive_seed(seed, purpose="evaluation") % 2**30
+            self._seed_generator = keras.random.SeedGenerator(own_seed)
+            seed_states.append(self._seed_generator.state)
+        # Every evaluation starts from these, so that none depends on those before it.
+        self._seed_states = [(variable, variable.numpy()) for variable in seed_states]
+        self._batch_size = _batch_size(self._model, task)
+        self._scorer: Scorer | None = None
+        # Kernels of several threads already use the cores.
+        self._threads = workers or usable_cores() if backend.kernel_threads == 1 else 1
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "fedtrain-evaluation")
 
     def evaluate(self, weights: ModelWeights, clients: Sequence[Client]) -> Scores:
@@ -48,21 +56,20 @@ class Evaluator:
 
     def evaluate_groups(self, groups: Iterable[tuple[ModelWeights, Sequence[Client]]]) -> Scores:
         """Scores each group of clients with its own weights, and pools all the predictions."""
-        tally = Tally(self.task, self._model.loss)
+        tally = Tally(self._task, self._model.loss)
         for weights, clients in groups:
             tally.num_clients += len(clients)
-            for compiled, batch, forward in self._forward_all(weights, clients):
-                tally.add(compiled, batch, forward)
+            for scorer, batch, forward in self._forward_all(weights, clients):
+                tally.add(scorer, batch, forward)
         return tally.scores()
 
     def predict(self, weights: ModelWeights, x: Features) -> np.ndarray:
         """Returns the model's outputs for at least one example, as float32."""
-        size = len(next(iter(x.values())) if isinstance(x, dict) else x)
         self._load(weights)
-        batches = pack([ArrayClient("", x, np.zeros(size))], self._batch_size)
-        return np.concatenate(
-            [np.asarray(self._model.predict_on_batch(batch.x), np.float32) for batch in batches]
-        )
+        batches = pack([ArrayClient("", x, np.zeros(count_rows(x)))], self._batch_size)
+        with keras_internals.unseeded_draws_from(self._seed_generator):
+            outputs = [self._model.predict_on_batch(batch.x) for batch in batches]
+        return np.concatenate([np.asarray(output, np.float32) for output in outputs])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -74,28 +81,28 @@ class Evaluator:
 
     def _forward_all(
         self, weights: ModelWeights, clients: Sequence[Client]
-    ) -> Iterator[tuple["CompiledScoring", Batch, "Forward"]]:
+    ) -> Iterator[tuple[Scorer, Batch, Forward]]:
         """Yields the batches in order, while threads work a few batches ahead."""
-        if self._compiled is None:
-            from fedtrain.backends.tensorflow.scorer import CompiledScoring
-
+        if self._scorer is None:
             sample = next(pack(clients, 1), None)
             if sample is None:
                 return
-            self._compiled = CompiledScoring(self._model, sample, self.task.kind == "next_token")
-        compiled = self._compiled
+            is_text = self._task.kind == "next_token"
+            self._scorer = self._backend.scorer(
+                ScoringSetup(self._model, sample, self._batch_size, is_text, self._seed_generator)
+            )
+        scorer = self._scorer
         self._load(weights)
-        # An `add_loss` term covers a whole batch, so it could not be split among clients.
-        batches = pack(clients, self._batch_size, mix_clients=not compiled.has_input_penalty)
-        if self._threads == 1 or compiled.draws_random_numbers:
-            yield from ((compiled, batch, compiled.forward(batch)) for batch in batches)
+        batches = pack(clients, self._batch_size, mix_clients=scorer.mixes_clients)
+        if self._threads == 1 or scorer.draws_random_numbers:
+            yield from ((scorer, batch, scorer.forward(batch)) for batch in batches)
             return
-        started = ((batch, self._pool.submit(compiled.forward, batch)) for batch in batches)
+        started = ((batch, self._pool.submit(scorer.forward, batch)) for batch in batches)
         ahead = collections.deque(itertools.islice(started, 2 * self._threads))
         while ahead:
             batch, future = ahead.popleft()
             ahead.extend(itertools.islice(started, 1))
-            yield compiled, batch, future.result()
+            yield scorer, batch, future.result()
 
 
 def _batch_size(model: Any, task: Task) -> int:
@@ -104,11 +111,3 @@ def _batch_size(model: Any, task: Task) -> int:
     has_convolutions = any(len(weight.shape) > 2 for weight in model.weights)
     size = 128 if has_convolutions or positions > 1 else 1024
     return max(1, min(size, _MAX_OUTPUTS_PER_BATCH // (positions * task.num_outputs)))
-
-
-def _usable_threads(workers: int | None) -> int:
-    import tensorflow as tf
-
-    if tf.config.threading.get_intra_op_parallelism_threads() != 1:
-        return 1  # The kernels already use the cores.
-    return workers or runtime.default_workers()

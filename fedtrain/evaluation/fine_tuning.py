@@ -4,15 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from fedtrain.algorithms.baselines import train_locally
-from fedtrain.algorithms.work import ClientSetup
+from fedtrain.algorithms.work import Engine
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import ArrayClient, Client, FederatedData
+from fedtrain.data.clients import ArrayClient, Client, FederatedData, take_rows
 from fedtrain.data.holdout import PARTS
-from fedtrain.engines.threads import LocalEngine
 from fedtrain.evaluation.evaluator import Evaluator
-from fedtrain.evaluation.packing import take_rows
 from fedtrain.evaluation.tally import Scores
 
 
@@ -26,7 +24,7 @@ def has_pooled_test_set(data: FederatedData) -> bool:
 class FineTuning:
     """A client that was held out whole tunes on half of its examples and is scored on the rest."""
 
-    setup: ClientSetup
+    engine: Engine  # Its clients train for the epochs of fine-tuning.
     data: FederatedData
     learning_rate: float
 
@@ -37,7 +35,6 @@ class FineTuning:
                 "Hold some out with --test_fraction=0.2."
             )
         self._places = {client.id: place for place, client in enumerate(self.data.train)}
-        self._engine = LocalEngine(self.setup, workers=1)
 
     def before_and_after(
         self, evaluator: Evaluator, weights: ModelWeights, round_num: int
@@ -46,14 +43,14 @@ class FineTuning:
 
         def tuned() -> Iterator[tuple[ModelWeights, Sequence[Client]]]:
             for tuning, scoring in pairs:
-                own, _ = train_locally(self._engine, weights, tuning, round_num, self.learning_rate)
+                own, _ = train_locally(self.engine, weights, tuning, round_num, self.learning_rate)
                 yield own, [scoring]
 
         before = evaluator.evaluate(weights, [scoring for _, scoring in pairs])
         return before, evaluator.evaluate_groups(tuned())
 
     def close(self) -> None:
-        self._engine.close()
+        self.engine.close()
 
     def _tuning_and_scoring(self, client: Client) -> tuple[Client, Client]:
         if client.id in self._places:

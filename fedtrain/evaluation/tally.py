@@ -3,16 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fedtrain.data.clients import Task
 from fedtrain.evaluation import metrics
-from fedtrain.evaluation.packing import Batch
-
-if TYPE_CHECKING:
-    from fedtrain.backends.tensorflow.scorer import CompiledScoring, Forward
+from fedtrain.backends.batching import Batch
+from fedtrain.backends.protocol import Forward, Scorer
 
 MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
 
@@ -73,15 +71,15 @@ class Tally:
         self._labels: list[np.ndarray] = []
         self._outputs: list[np.ndarray] = []
 
-    def add(self, compiled: "CompiledScoring", batch: Batch, forward: "Forward") -> None:
-        start = self._client_state if batch.continues_client else compiled.empty_state
-        self._client_state, results = compiled.score(start, batch.y, forward, batch.bounds)
-        self._metric_names = compiled.metric_names
+    def add(self, scorer: Scorer, batch: Batch, forward: Forward) -> None:
+        start = self._client_state if batch.continues_client else scorer.empty_state
+        self._client_state, results = scorer.score(start, batch.y, forward, batch.bounds)
+        self._metric_names = scorer.metric_names
 
         sizes = weights = np.diff(batch.bounds)
         if self._task.kind == "next_token":
             weights = np.add.reduceat(np.count_nonzero(batch.y, axis=1), batch.bounds[:-1])
-        losses = forward.losses.numpy().astype(np.float64) * (1 if self._loss_is_sum else weights)
+        losses = np.asarray(forward.losses, np.float64) * (1 if self._loss_is_sum else weights)
         penalty = float(forward.penalty)
         for piece, client_id in enumerate(batch.client_ids):
             if piece or not batch.continues_client:
@@ -94,14 +92,14 @@ class Tally:
         if len(self._clients) == 1:
             self._pooled_state = self._client_state
         else:
-            start = self._pooled_state or compiled.empty_state
-            self._pooled_state, results = compiled.score(
+            start = self._pooled_state or scorer.empty_state
+            self._pooled_state, results = scorer.score(
                 start, batch.y, forward, batch.bounds[[0, -1]]
             )
         self._pooled.metrics = results[0]
 
         if self._task.kind == "classification":
-            outputs = forward.outputs.numpy().astype(np.float32).reshape(len(batch.y), -1)
+            outputs = np.asarray(forward.outputs).astype(np.float32).reshape(len(batch.y), -1)
             self._labels.append(batch.y.reshape(-1).astype(np.intp))
             self._outputs.append(outputs if self._keeps_outputs else outputs.argmax(axis=1))
 

@@ -77,7 +77,7 @@ class ClientTable(View):
         if len(rounds) > 2:
             self._rewrite(self._columns, itertools.chain(*rounds[:-1:2], rounds[-1]))
             _log.info(
-                "%s passed --max_client_file_mb, so every second of its earlier rounds is dropped.",
+                "%s passed --max_client_file_mb, so every other earlier round is dropped.",
                 self._file_name,
             )
 

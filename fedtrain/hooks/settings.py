@@ -1,4 +1,4 @@
-"""The settings of evaluation, model selection, baselines and users' hooks."""
+"""The settings of evaluation, model selection and users' hooks."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from fedtrain.core.settings import OnChange, setting
 
 @dataclasses.dataclass(frozen=True)
 class HookSettings:
-    """Evaluation and hooks"""
+    """Evaluation and hooks."""
 
     rounds_per_eval: int = setting(
         1,
@@ -60,17 +60,10 @@ class HookSettings:
         on_change=OnChange.FREE,
         minimum=0,
     )
-    baseline: str = setting(
-        "none",
-        "Train a baseline on the same split instead: each client alone, all data pooled, or "
-        "the majority class. none is federated training.",
-        on_change=OnChange.NEEDS_NEW_RUN,
-        choices=("none", "alone", "pooled", "majority"),
-    )
     max_client_file_mb: float = setting(
         16.0,
-        "The size past which clients.csv or participation.csv, which checkpoints also hold, loses "
-        "every second of its earlier rounds.",
+        "The size past which clients.csv or participation.csv, which checkpoints also hold, is "
+        "halved by dropping every other round.",
         on_change=OnChange.FREE,
         minimum=0,
     )

@@ -11,77 +11,47 @@ from typing import Any
 import numpy as np
 
 from fedtrain.checkpoint import changes
-from fedtrain.checkpoint.checkpointer import Checkpointer, NoCheckpoints
+from fedtrain.checkpoint.checkpointer import Checkpointer, ForeignReader, NoCheckpoints
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
-from fedtrain.compat.tff import support as tff_support
 from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
-from fedtrain.loop.hook_protocol import STOP, Hook, Hooks, RoundMetrics
+from fedtrain.loop.hook_protocol import Hook, Hooks, RoundMetrics
 from fedtrain.loop.last_finished import LastFinishedRound
 from fedtrain.loop.signals import Preemption
 from fedtrain.loop.views import ResultsTable, View
-from fedtrain.storage.folder import Location, open_folder
-
-__all__ = ["STOP", "run"]
+from fedtrain.storage.folder import RunFolder
 
 
 def run(
     process: Any,
     client_datasets_fn: Callable[[int], Any],
-    total_rounds: int = 100,
-    output_dir: Location | None = None,
+    total_rounds: int,
+    folder: RunFolder | None,
+    settings: CheckpointSettings,
     *,
-    hooks: Iterable[Hook] = (),
-    config: changes.Config | None = None,
-    assets: Any = None,
-    environment: Mapping[str, Any] | None = None,
-    views: Iterable[View] = (),
-    warm_start: Callable[[Checkpoint], Checkpoint] | None = None,
-    started_at: float | None = None,
-    **checkpoint_flags: Any,
+    hooks: Iterable[Hook],
+    config: changes.Config,
+    assets: Any,
+    environment: Mapping[str, Any] | None,
+    views: Iterable[View],
+    warm_start: Callable[[Checkpoint], Checkpoint] | None,
+    started_at: float | None,
+    read_foreign: ForeignReader,
 ) -> Any:
-    """Runs a process to `total_rounds`, from the newest sound checkpoint if there is one.
-
-    A round is: cohort, `next`, hooks, row, then the checkpoint if one is due. On SIGTERM, SIGINT or
-    SIGUSR1 it saves the last finished round and raises SystemExit(128 + the signal's number).
-
-    Args:
-      process: Has `initialize()`, and `next(state, client_data)` that gives `(state, metrics)`.
-      client_datasets_fn: Gives the client data of a round. Rounds count from 1.
-      total_rounds: The last round.
-      output_dir: The run folder: a path, or an s3:// or gs:// address. None writes nothing.
-      hooks: Called as `hook(server_state, train_metrics, round_num)` for round 0 and after each
-        round. Each returns None, a mapping that joins the row, or `fedtrain.STOP`.
-      config: Internal. Each setting's value and `OnChange`, saved and then checked on resume.
-      assets: Internal. A nest that is saved with every checkpoint.
-      environment: Internal. Versions and the like; a resume elsewhere gets a notice.
-      views: Internal. Files and displays that follow the run, besides results.csv.
-      warm_start: Internal. Changes how a run begins. Not called once it has checkpoints.
-      started_at: Internal. The `time.monotonic()` that `max_wall_secs` counts from.
-      **checkpoint_flags: `rounds_per_checkpoint`, `keep_checkpoints` and the other checkpoint
-        flags of the command line, by the same names.
-
-    Returns:
-      The last state.
-    """
-    settings = _checked_settings(checkpoint_flags)
-    total_rounds = _checked_rounds(total_rounds)
-    process = tff_support.adapt(process)
-    folder = None if output_dir is None else open_folder(output_dir)
-
+    """Does the work of `fedtrain.run`, which describes the arguments."""
     with contextlib.ExitStack() as stack:
         preemption = Preemption(folder is not None, settings.max_wall_secs, started_at)
         stack.enter_context(preemption)
         hook_list = stack.enter_context(Hooks(hooks))
         with preemption.interruptible():
             saver = (
-                stack.enter_context(Checkpointer(folder, settings)) if folder else NoCheckpoints()
+                stack.enter_context(Checkpointer(folder, settings, read_foreign)) if folder else NoCheckpoints()
             )
-            fresh = _fresh_run(process, total_rounds, config or {}, assets, environment)
+            fresh = _fresh_run(process, total_rounds, config, assets, environment)
         job = _Job(process, client_datasets_fn, hook_list, saver, preemption, latest=fresh)
         del fresh  # It holds a whole state.
-        job.resume_or_begin(config or {}, warm_start)
+        job.resume_or_begin(config, warm_start)
 
         views = [ResultsTable(saver.check_lock), *views]
         for view in views:
@@ -187,7 +157,7 @@ def _fresh_run(
     return Checkpoint(
         state,
         total_rounds=total_rounds,
-        config={name: value for name, (value, _) in config.items()},
+        config={name: value for name, (value, *_) in config.items()},
         assets=assets,
         environment=dict(environment or {"numpy": np.__version__, "machine": platform.machine()}),
         initial_layout=nest.layout(state),
@@ -202,19 +172,3 @@ def _split(output: Any) -> tuple[Any, Any]:
     raise UsageError(
         f"The process's `next` returned a {type(output).__name__}. It must return (state, metrics)."
     )
-
-
-def _checked_settings(flags: dict[str, Any]) -> CheckpointSettings:
-    known = [field.name for field in dataclasses.fields(CheckpointSettings)]
-    if unknown := sorted(flags.keys() - known):
-        raise UsageError(
-            f"fedtrain.run has no argument {unknown[0]!r}. Its checkpoint arguments are "
-            f"{', '.join(known)}."
-        )
-    return CheckpointSettings(**flags)
-
-
-def _checked_rounds(total_rounds: Any) -> int:
-    if not hasattr(total_rounds, "__index__") or total_rounds < 0:
-        raise UsageError(f"total_rounds must be a whole number from 0 up, not {total_rounds!r}.")
-    return operator.index(total_rounds)

@@ -1,5 +1,6 @@
 """Builds a model from a seed, and names its weights. Works on Keras 2 and Keras 3."""
 
+from fedtrain.models import initial_weights, keras_internals
 import collections
 import re
 import threading
@@ -17,13 +18,10 @@ KERAS_LOCK = threading.RLock()
 
 
 def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
-    """Seeds the generators that initializers draw from, then calls `model_fn`."""
+    """Returns the Keras model of `model_fn`, whose names and weights follow from the seed."""
     import keras
 
-    with KERAS_LOCK:
-        _restart_automatic_names()
-        keras.utils.set_random_seed(derive_seed(seed, purpose="initial weights") % 2**32)
-        model = model_fn()
+    model = call_seeded(model_fn, seed)
     if not isinstance(model, keras.Model):
         raise UsageError(
             f"The model function returned {type(model).__name__}. It must return a Keras model."
@@ -31,22 +29,20 @@ def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
     return model
 
 
-def _restart_automatic_names() -> None:
-    """Makes layer names such as `dense_1` the same whatever this process has built before."""
+def call_seeded(model_fn: Callable[[], Any], seed: int) -> Any:
+    """Seeds the generators that initializers draw from, then builds a model of any kind."""
     import keras
 
-    if is_keras_2():
-        keras.backend.reset_uids()
-    else:
-        from keras.src.utils import naming
-
-        naming.reset_uids()
+    with KERAS_LOCK, initial_weights.as_on_tensorflow():
+        keras_internals.restart_automatic_names()
+        keras.utils.set_random_seed(derive_seed(seed, purpose="initial weights") % 2**32)
+        return model_fn()
 
 
-def is_keras_2() -> bool:
-    import keras
-
-    return keras.__version__.startswith("2.")
+def has_input_penalty(model: Any, num_penalties: int) -> bool:
+    """Whether some of the terms in `model.losses` come from a batch, and not from a weight."""
+    weights = model.trainable_weights
+    return num_penalties > sum(getattr(w, "regularizer", None) is not None for w in weights)
 
 
 def weights_of(model: Any) -> ModelWeights:

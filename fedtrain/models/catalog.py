@@ -1,4 +1,4 @@
-"""What `--model` may name, and which data each built-in model fits. No TensorFlow here."""
+"""What `--model` may name, and which data each built-in model fits."""
 
 import math
 import os

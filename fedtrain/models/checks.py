@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
-from fedtrain.data.clients import Task
-from fedtrain.models import objectives
+from fedtrain.data.clients import Task, map_examples
+from fedtrain.models import keras_internals, objectives
+from fedtrain.models.objectives import ops
 
 _PROBE_SIZE = 7  # Unlike any likely number of classes, so that nothing broadcasts by accident.
 _SQUASHING = ("softmax", "sigmoid")
@@ -32,15 +32,11 @@ def fit_to_task(model: Any, task: Task, label: str) -> None:
     if getattr(model, "loss", None) is not None:
         _check_own_loss(model, task, (x, y, outputs), label)
     elif type(model).compute_loss is not keras.Model.compute_loss:
-        if not _is_compiled(model):
+        if not keras_internals.is_compiled(model):
             model.compile(optimizer="sgd")
     else:
         width = _check_outputs(outputs, task, label)
         objectives.compile_for(model, task, width, not _gives_probabilities(model, outputs, task))
-
-
-def _is_compiled(model: Any) -> bool:
-    return getattr(model, "compiled", False) or getattr(model, "_is_compiled", False)
 
 
 def _probe_batch(task: Task) -> tuple[Any, Any]:
@@ -50,8 +46,8 @@ def _probe_batch(task: Task) -> tuple[Any, Any]:
     def made_up(shape: tuple[int, ...], dtype: str) -> Any:
         size = (_PROBE_SIZE, *shape)
         if np.issubdtype(dtype, np.floating):
-            return tf.constant(rng.normal(scale=3, size=size).astype(dtype))
-        return tf.constant(np.ones(size, dtype))
+            return _tensor(rng.normal(scale=3, size=size).astype(dtype))
+        return _tensor(np.ones(size, dtype))
 
     shapes: Any = task.input_shape
     dtypes: Any = task.input_dtype
@@ -61,11 +57,17 @@ def _probe_batch(task: Task) -> tuple[Any, Any]:
         x = made_up(shapes, dtypes)
     if task.kind in ("classification", "next_token"):
         return x, made_up(shapes if task.kind == "next_token" else (), "int32")
-    return x, tf.ones((_PROBE_SIZE, task.num_outputs))
+    return x, _tensor(np.ones((_PROBE_SIZE, task.num_outputs), np.float32))
+
+
+def _tensor(array: np.ndarray) -> Any:
+    if keras_internals.is_keras_2():
+        return ops.constant(array, array.dtype if array.dtype.kind in "biuf" else "string")
+    return ops.convert_to_tensor(array)
 
 
 def _shapes(x: Any) -> Any:
-    return tf.nest.map_structure(lambda tensor: tuple(tensor.shape[1:]), x)
+    return map_examples(lambda tensor: tuple(tensor.shape[1:]), x)
 
 
 def _check_inputs(model: Any, x: Any, label: str) -> None:
@@ -91,7 +93,7 @@ def _check_inputs(model: Any, x: Any, label: str) -> None:
 
 def _check_outputs(outputs: Any, task: Task, label: str) -> int:
     """Returns the size of the output's last axis, if the output's shape suits the labels."""
-    if not tf.is_tensor(outputs):
+    if not hasattr(outputs, "shape"):
         raise UsageError(
             f"{label} has several outputs, so its loss cannot be guessed. "
             "Compile it with a loss, or return one output."
@@ -133,7 +135,7 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: 
             f"{label} is compiled with {loss}, but the labels are numbers to predict, not classes."
             "\nCompile it with mean_squared_error, or leave it uncompiled."
         )
-    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and tf.is_tensor(outputs):
+    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and hasattr(outputs, "shape"):
         _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
     with user_code.blaming(f"{label}: its loss, on labels of shape {_shapes(y)},"):
         model.compute_loss(x, y, outputs)
@@ -141,7 +143,7 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: 
 
 
 def _gives_probabilities(model: Any, outputs: Any, task: Task) -> bool:
-    values = np.asarray(tf.cast(outputs, tf.float32))
+    values = np.asarray(ops.cast(outputs, "float32"))
     if values.min() < 0 or values.max() > 1:
         return False
     if task.kind != "multilabel" and values.shape[-1] > 1:

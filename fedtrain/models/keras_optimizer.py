@@ -1,90 +1,116 @@
-"""Any Keras optimizer as a `StatelessOptimizer`."""
+"""Any Keras 3 optimizer as one of our update rules. Keras is imported when one is first used."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.work import Tensors
 from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays
+from fedtrain.models import keras_internals
 from fedtrain.models.building import KERAS_LOCK
+from fedtrain.optimizers import catalog
+from fedtrain.optimizers.flars import FLARS
+from fedtrain.optimizers.rules import SGD, Optimizer
+from fedtrain.optimizers.settings import OptimizerSettings
 
 
-class KerasOptimizer:
-    """Runs a copy of a Keras 3 optimizer on given values. The state is the list of its variables.
+def from_settings(settings: OptimizerSettings) -> Optimizer:
+    """Returns the optimizer that one side's flags name: our own, or else Keras's."""
+    choice = settings.name, settings.optimizer, settings.arguments
+    return _NamedKerasOptimizer(*choice) if catalog.needs_keras(*choice) else catalog.build_rule(*choice)
 
-    It takes an optimizer, or its serialized form `{"class_name": "Adam", "config": {...}}`.
-    An optimizer with a Keras learning-rate schedule keeps it, and ignores the rate given to `next`.
+
+def from_object(optimizer: Any) -> tuple[Optimizer, float]:
+    """Returns a FLARS or Keras optimizer object as an update rule, and its rate."""
+    if isinstance(optimizer, FLARS):
+        return optimizer, optimizer.learning_rate
+    import keras
+
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise UsageError(
+            f"{optimizer!r} is not an optimizer. Give a name such as 'adam', a Keras optimizer "
+            "such as keras.optimizers.Adam(0.01), or fedtrain.optimizers.FLARS(1.0)."
+        )
+    rate = float(optimizer.learning_rate)
+    plain = keras.optimizers.SGD(rate, name=optimizer.name)
+    if type(optimizer) is type(plain) and optimizer.get_config() == plain.get_config():
+        return SGD(), rate
+    return KerasOptimizer(type(optimizer), optimizer.get_config()), rate
+
+
+class KerasOptimizer(Optimizer):
+    """Runs a private copy of a Keras optimizer on given values. Its state is its variables.
+
+    One with a Keras learning-rate schedule keeps that, and ignores the rate given to `next`.
+    Call `initialize` before `next` is traced, since it makes the variables.
     """
 
-    def __init__(self, optimizer: Any) -> None:
-        if not isinstance(optimizer, Mapping):
-            optimizer = {"class": type(optimizer), "config": optimizer.get_config()}
-        self._description = optimizer
+    def __init__(self, kind: Any, config: Mapping[str, Any]) -> None:
+        self._kind, self._config = kind, config
         self._built: tuple[Any, list[Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_description": self._description, "_built": None}
+        return {**vars(self), "_built": None}
 
-    def initialize(self, weights: Tensors) -> list[np.ndarray]:
+    def initialize(self, weights: Arrays) -> list[np.ndarray]:
         optimizer, _ = self._build(weights)
         return [np.asarray(variable.numpy()) for variable in optimizer.variables]
 
     def next(
-        self, state: Any, weights: Tensors, gradients: Tensors, learning_rate: Any
-    ) -> tuple[Any, Tensors]:
+        self, state: Any, weights: Arrays, gradients: Arrays, learning_rate: Any
+    ) -> tuple[Any, Arrays]:
         import keras
-        import tensorflow as tf
 
         optimizer, variables = self._build(weights)
         values = zip([*optimizer.variables, *variables], [*state, *weights], strict=True)
         with keras.StatelessScope(list(values)) as scope:
-            if isinstance(optimizer._learning_rate, keras.Variable):
-                optimizer._learning_rate.assign(learning_rate)
-            optimizer.apply([tf.convert_to_tensor(gradient) for gradient in gradients], variables)
-        new = tf.nest.map_structure(scope.get_current_value, (list(optimizer.variables), variables))
-        if isinstance(weights[0], np.ndarray):
-            return tf.nest.map_structure(lambda tensor: np.asarray(tensor.numpy()), new)
-        return new
+            if isinstance(rate := keras_internals.rate_or_schedule(optimizer), keras.Variable):
+                rate.assign(learning_rate)
+            optimizer.apply([*map(keras.ops.convert_to_tensor, gradients)], variables)
+        convert = keras.ops.convert_to_numpy if isinstance(weights[0], np.ndarray) else lambda v: v
+        return (
+            [convert(scope.get_current_value(variable)) for variable in optimizer.variables],
+            [convert(scope.get_current_value(variable)) for variable in variables],
+        )
 
-    def _build(self, weights: Tensors) -> tuple[Any, list[Any]]:
+    def _build(self, weights: Arrays) -> tuple[Any, list[Any]]:
         import keras
-        import tensorflow as tf
 
-        with KERAS_LOCK, tf.init_scope():
+        with KERAS_LOCK:
             shapes = [tuple(weight.shape) for weight in weights]
             if self._built is None or [tuple(v.shape) for v in self._built[1]] != shapes:
-                optimizer = _stateless_copy(self._description)
-                variables = [
-                    keras.Variable("zeros", shape, tf.as_dtype(weight.dtype).name)
-                    for shape, weight in zip(shapes, weights, strict=True)
-                ]
+                kind, config = self._class_and_config()
+                if config.get("gradient_accumulation_steps") or config.get("ema_overwrite_frequency"):
+                    raise UsageError(
+                        f"{kind.__name__} has gradient_accumulation_steps or "
+                        "ema_overwrite_frequency set, which fedtrain cannot run. Remove them; a "
+                        "larger batch does what accumulation does."
+                    )
+                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(dict(config))
+                variables = [keras.Variable("zeros", w.shape, w.dtype.name) for w in weights]
                 optimizer.build(variables)
                 self._built = optimizer, variables
             return self._built
 
+    def _class_and_config(self) -> tuple[Any, Mapping[str, Any]]:
+        return self._kind, self._config
 
-def _stateless_copy(description: Mapping[str, Any]) -> Any:
-    import keras
-    from keras.src.backend.tensorflow.optimizer import TFOptimizer
-    from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-    kind = description.get("class") or type(keras.optimizers.get(description["class_name"]))
-    config = dict(description.get("config", {}))
-    if config.get("gradient_accumulation_steps") or config.get("ema_overwrite_frequency"):
-        raise UsageError(
-            f"{kind.__name__} has gradient_accumulation_steps or ema_overwrite_frequency set, "
-            "which fedtrain cannot run. Remove them; a larger batch does what accumulation does."
-        )
-    # For tf.distribute, Keras's TensorFlow backend writes straight to its variables, past any
-    # StatelessScope. The backend-neutral methods that it overrides do not.
-    neutral = {
-        name: getattr(BaseOptimizer, name)
-        for name in vars(TFOptimizer)
-        if name.startswith(("assign", "_backend", "_apply", "_var_key"))
-        and hasattr(BaseOptimizer, name)
-    }
-    # As a second base they come after the optimizer's own methods, so `super()` finds them too.
-    backend_neutral = type("BackendNeutral", (TFOptimizer,), neutral)
-    stateless: Any = type(kind.__name__, (kind, backend_neutral), {})
-    return stateless.from_config(config)
+class _NamedKerasOptimizer(KerasOptimizer):
+    """One that flags name. Its arguments can be checked only once Keras is loaded."""
+
+    def __init__(self, side: str, name: str, arguments: Mapping[str, Any]) -> None:
+        super().__init__(name, arguments)
+        self._side = side
+
+    def _class_and_config(self) -> tuple[Any, Mapping[str, Any]]:
+        import keras
+
+        side, name, arguments = self._side, self._kind, self._config
+        kind = type(keras.optimizers.get(name))
+        catalog.check_arguments(side, name, arguments, kind)
+        try:
+            return kind, kind(**arguments).get_config()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Keras refused the --{side}_{name}_* flags: {error}") from None

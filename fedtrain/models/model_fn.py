@@ -9,7 +9,7 @@ from typing import Any
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
-from fedtrain.models import catalog
+from fedtrain.models import catalog, keras_internals
 
 # What tells two models with the same weights apart, and is spelt alike in every Keras version.
 _TELLING_ATTRIBUTES = ("activation", "rate", "strides", "padding", "pool_size", "momentum")
@@ -33,7 +33,7 @@ class ModelFn:
 
     def __call__(self) -> Any:
         from fedtrain.models import architectures, objectives
-        from fedtrain.models import checks as fitting
+        from fedtrain.models import checks
 
         if self.model in catalog.BUILT_IN:
             model = getattr(architectures, catalog.BUILT_IN[self.model].builder)(self.task)
@@ -42,7 +42,7 @@ class ModelFn:
         label = f"--model={getattr(self.model, '__name__', self.model)}"
         with user_code.blaming(label):
             model = self._call_users_code()
-        fitting.fit_to_task(model, self.task, label)
+        checks.fit_to_task(model, self.task, label)
         return model
 
     def _call_users_code(self) -> Any:
@@ -70,5 +70,5 @@ def layers_fingerprint(model: Any) -> str:
             [value for value in plain if isinstance(value, str | int | float | tuple)],
         ]
 
-    layers = [describe(layer) for layer in model._flatten_layers(include_self=False)]
+    layers = [describe(layer) for layer in keras_internals.all_layers(model, include_self=False)]
     return hashlib.blake2b(repr(layers).encode(), digest_size=6).hexdigest()

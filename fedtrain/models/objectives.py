@@ -3,11 +3,13 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
+import numpy as np
 
 from fedtrain.data.clients import Task
 
 PADDING = 0
+# Keras 2, which TFF needs, has no `keras.ops`. This module and `checks` use what both have.
+ops = getattr(keras, "ops", keras.backend)
 
 
 class TokenAccuracy(keras.metrics.Mean):
@@ -18,8 +20,8 @@ class TokenAccuracy(keras.metrics.Mean):
         self.ignored = tuple(ignored)
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        y_true = tf.cast(y_true, tf.int32)
-        correct = tf.cast(tf.argmax(y_pred, -1, output_type=tf.int32) == y_true, tf.float32)
+        y_true = ops.cast(y_true, "int32")
+        correct = ops.cast(ops.cast(ops.argmax(y_pred, -1), "int32") == y_true, "float32")
         super().update_state(correct, _token_weights(y_true, self.ignored, sample_weight))
 
     def get_config(self) -> dict[str, Any]:
@@ -34,24 +36,24 @@ class Perplexity(keras.metrics.Mean):
         self.from_logits = from_logits
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        y_true = tf.cast(y_true, tf.int32)
+        y_true = ops.cast(y_true, "int32")
         surprise = keras.losses.sparse_categorical_crossentropy(
-            y_true, tf.cast(y_pred, tf.float32), from_logits=self.from_logits
+            y_true, ops.cast(y_pred, "float32"), from_logits=self.from_logits
         )
         super().update_state(surprise, _token_weights(y_true, (PADDING,), sample_weight))
 
     def result(self) -> Any:
-        return tf.exp(super().result())
+        return ops.exp(super().result())
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "from_logits": self.from_logits}
 
 
 def _token_weights(targets: Any, ignored: tuple[int, ...], sample_weight: Any) -> Any:
-    weights = tf.cast(tf.reduce_all(targets[..., None] != ignored, axis=-1), tf.float32)
+    weights = ops.cast(ops.all(targets[..., None] != np.int32(ignored), axis=-1), "float32")
     if sample_weight is None:
         return weights
-    return weights * tf.reshape(tf.cast(sample_weight, tf.float32), [tf.shape(targets)[0], -1])
+    return weights * ops.reshape(ops.cast(sample_weight, "float32"), (ops.shape(targets)[0], -1))
 
 
 def loss_for(task: Task, width: int, from_logits: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Writes a model in forms that need nothing of fedtrain's to load."""
+"""Writes a .keras file that needs nothing of fedtrain's to load."""
 
 import contextlib
 import io
@@ -25,34 +25,6 @@ def save_keras(model: Any, path: Path) -> None:
             f"Keras cannot write this model as a .keras file: {cause}\n"
             "Give its custom layers a get_config method, or export a SavedModel."
         ) from error
-
-
-def save_saved_model(model: Any, path: Path, task: Task) -> None:
-    """Saves a SavedModel whose `serve` function and default signature take a batch of any size."""
-    import tensorflow as tf
-
-    shapes: Any = task.input_shape
-    dtypes: Any = task.input_dtype
-    if isinstance(shapes, dict):
-        spec = {key: tf.TensorSpec((None, *shapes[key]), dtypes[key], key) for key in shapes}
-    else:
-        spec = tf.TensorSpec((None, *shapes), dtypes, "inputs")
-    with user_code.blaming("Exporting a SavedModel"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if is_keras_2():
-            _export_from_keras_2(model, path, spec)
-        else:
-            model.export(str(path), format="tf_saved_model", input_signature=[spec], verbose=False)
-
-
-def _export_from_keras_2(model: Any, path: Path, spec: Any) -> None:
-    import keras
-
-    archive = keras.export.ExportArchive()
-    archive.track(model)
-    archive.add_endpoint("serve", lambda x: model(x, training=False), [spec])
-    with contextlib.redirect_stdout(io.StringIO()):
-        archive.write_out(str(path))
 
 
 def _keep_stock_objectives(model: Any) -> None:

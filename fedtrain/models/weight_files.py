@@ -4,6 +4,7 @@ These files do not record variables' names. A weight is known by its layer and i
 in `encoder/0`. A layer that its author did not name is known by its class and order, as in Keras.
 """
 
+from fedtrain.models.building import build_model, weights_of
 import io
 import os
 import re
@@ -45,8 +46,6 @@ class KerasFile:
 
     def names_in(self, model_fn: Callable[[], Any] | None) -> dict[str, str]:
         """Returns the model's own name for each weight that a file of that model would hold."""
-        from fedtrain.models.building import build_model, weights_of
-
         if model_fn is None:
             raise TypeError("A warm start from a Keras file needs the model function.")
         # Keras alone knows where it files a variable, so number them and have it write a file.

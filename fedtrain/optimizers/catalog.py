@@ -1,16 +1,17 @@
-"""From an optimizer's name and its `--<side>_<optimizer>_<argument>` flags to the optimizer."""
+"""The optimizers by name, and their open-ended flags `--<side>_<optimizer>_<argument>`."""
 
 import ast
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fedtrain.algorithms.work import StatelessOptimizer
 from fedtrain.core.errors import UsageError
 from fedtrain.optimizers.flars import FLARS
-from fedtrain.optimizers.rules import SGD, Adagrad, Adam, Yogi
+from fedtrain.optimizers.rules import SGD, Adagrad, Adam, Optimizer, Yogi
 
-_RULES: dict[str, type] = {
+SIDES = ("client", "server")
+
+_RULES: dict[str, type[Optimizer]] = {
     "sgd": SGD,
     "adagrad": Adagrad,
     "adam": Adam,
@@ -23,7 +24,11 @@ _ONLY_IN_KERAS = (
     *("lamb", "lion", "muon", "nadam", "rmsprop"),
 )
 SERVER_OPTIMIZERS = (*_RULES, *_ONLY_IN_KERAS)
-CLIENT_OPTIMIZERS = tuple(name for name in SERVER_OPTIMIZERS if name != "flars")
+CLIENT_OPTIMIZERS = (
+    *(name for name, rule in _RULES.items() if "client" in rule.default_rates),
+    *_ONLY_IN_KERAS,
+)
+_PREFIXES = tuple(f"{side}_{name}_" for side in SIDES for name in SERVER_OPTIMIZERS)
 
 # The spellings of TFF's optimizers and of the research code's Yogi.
 _ALIASES = {
@@ -33,24 +38,39 @@ _ALIASES = {
 }
 
 
-def parse_arguments(entries: Sequence[str], chosen: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """Sorts entries like "client_adam_beta_1=0.8" by side, given each side's optimizer."""
-    arguments: dict[str, dict[str, Any]] = {side: {} for side in chosen}
-    for entry in entries:
-        flag, _, text = entry.partition("=")
-        side = flag.partition("_")[0]
-        if side not in chosen:
+def rule_of(name: str) -> type[Optimizer]:
+    """Returns the class that holds an optimizer's declarations. Keras's have the base class's."""
+    return _RULES.get(name, Optimizer)
+
+
+def name_of(rule: Optimizer) -> str | None:
+    return next((name for name, kind in _RULES.items() if isinstance(rule, kind)), None)
+
+
+def with_short_flag(argument: str) -> list[str]:
+    return [name for name, rule in _RULES.items() if argument in rule.short_flags]
+
+
+def is_argument_flag(flag: str) -> bool:
+    return flag.startswith(_PREFIXES)
+
+
+def parse_arguments(entries: Sequence[str], side: str, optimizer: str) -> dict[str, Any]:
+    """Returns one side's arguments, among entries like "client_adam_beta_1=0.8"."""
+    arguments, prefix = {}, f"{side}_{optimizer}_"
+    for flag, _, text in (entry.partition("=") for entry in entries):
+        if flag.partition("_")[0] not in SIDES:
             raise UsageError(f"--{flag} is not of the form --<client|server>_<optimizer>_<name>.")
-        prefix = f"{side}_{chosen[side]}_"
-        if not flag.startswith(prefix):
+        if flag == prefix + "learning_rate":
+            raise UsageError(f"Use --{side}_learning_rate in place of --{flag}.")
+        if flag.startswith(prefix):
+            name = flag.removeprefix(prefix)
+            arguments[_ALIASES.get(name, name)] = _parse_value(text)
+        elif flag.startswith(side):
             raise UsageError(
-                f"--{flag} is not an argument of --{side}_optimizer={chosen[side]}, whose flags "
+                f"--{flag} is not an argument of --{side}_optimizer={optimizer}, whose flags "
                 f"begin with --{prefix}. Remove it, or choose the optimizer that it belongs to."
             )
-        name = flag.removeprefix(prefix)
-        if name == "learning_rate":
-            raise UsageError(f"Use --{side}_learning_rate in place of --{flag}.")
-        arguments[side][_ALIASES.get(name, name)] = _parse_value(text)
     return arguments
 
 
@@ -65,64 +85,21 @@ def needs_keras(side: str, name: str, arguments: Iterable[str]) -> bool:
     )
 
 
-def build_optimizer(side: str, name: str, arguments: Mapping[str, Any]) -> StatelessOptimizer:
-    """Returns the optimizer. Loads TensorFlow only where `needs_keras`."""
-    if needs_keras(side, name, arguments):
-        return _build_keras_optimizer(side, name, arguments)
-    _check_arguments(side, name, arguments, _defaults(_RULES[name]))
+def build_rule(side: str, name: str, arguments: Mapping[str, Any]) -> Optimizer:
+    """Returns one of our own optimizers, for which `needs_keras` is false."""
+    rule: Any = _RULES[name]
+    check_arguments(side, name, arguments, rule)
+    # A class that Python callers give a rate ignores it here, where `next` gets each round's.
+    rate = {"learning_rate": 1.0} if "learning_rate" in inspect.signature(rule).parameters else {}
     try:
-        # FLARS's own rate is for Python callers; here each round's rate is passed to `next`.
-        return FLARS(1.0, **arguments) if name == "flars" else _RULES[name](**arguments)
+        return rule(**rate, **arguments)
     except UsageError as error:
         raise UsageError(f"{error} Check the flags of --{side}_optimizer={name}.") from None
 
 
-def adapt(optimizer: Any) -> tuple[StatelessOptimizer, float]:
-    """Returns a FLARS or Keras optimizer object as an update rule, and its rate."""
-    if isinstance(optimizer, FLARS):
-        return optimizer, optimizer.learning_rate
-    import keras
-
-    from fedtrain.models.keras_optimizer import KerasOptimizer
-
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise UsageError(
-            f"{optimizer!r} is not an optimizer. Give a name such as 'adam', a Keras optimizer "
-            "such as keras.optimizers.Adam(0.01), or fedtrain.optimizers.FLARS(1.0)."
-        )
-    rate = float(optimizer.learning_rate)
-    plain = keras.optimizers.SGD(rate, name=optimizer.name)
-    if type(optimizer) is type(plain) and optimizer.get_config() == plain.get_config():
-        return SGD(), rate
-    return KerasOptimizer(optimizer), rate
-
-
-def _build_keras_optimizer(
-    side: str, name: str, arguments: Mapping[str, Any]
-) -> StatelessOptimizer:
-    import keras
-
-    from fedtrain.models.keras_optimizer import KerasOptimizer
-
-    kind = type(keras.optimizers.get(name))
-    _check_arguments(side, name, arguments, _defaults(kind))
-    try:
-        return KerasOptimizer(kind(**arguments))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"Keras refused the --{side}_{name}_* flags: {error}") from None
-
-
-def _defaults(kind: type) -> dict[str, Any]:
-    return {
-        name: parameter.default
-        for name, parameter in inspect.signature(kind).parameters.items()
-        if name not in ("learning_rate", "name", "kwargs")
-    }
-
-
-def _check_arguments(
-    side: str, name: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> None:
+def check_arguments(side: str, name: str, arguments: Mapping[str, Any], kind: type) -> None:
+    """Refuses an argument that the class `kind` lacks, or whose value is of the wrong type."""
+    defaults = _defaults(kind)
     for argument, value in arguments.items():
         flag = f"--{side}_{name}_{argument}"
         if argument not in defaults:
@@ -133,6 +110,14 @@ def _check_arguments(
                 raise UsageError(f"{flag} takes true or false, not {value!r}.")
         elif type(value) not in (int, float) and value != default:
             raise UsageError(f"{flag} takes a number, not {value!r}.")
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(kind).parameters.items()
+        if name not in ("learning_rate", "name", "kwargs")
+    }
 
 
 def _parse_value(text: str) -> Any:

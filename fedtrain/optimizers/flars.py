@@ -1,16 +1,20 @@
 """FLARS: the federated form of LARS (You, Gitman and Ginsburg, 2017, arXiv 1708.03888)."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 
 from fedtrain.core.arrays import all_finite, l2_norm
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
+from fedtrain.optimizers.rules import Optimizer
+
+GRADIENT_NORMS = "gradient_norms"
 
 
 @dataclasses.dataclass(frozen=True)
-class FLARS:
+class FLARS(Optimizer):
     """A server optimizer that gives each trainable tensor a rate of its own.
 
     With it, clients send the mean G of their steps' gradients and the mean N of those gradients'
@@ -19,7 +23,17 @@ class FLARS:
         ratio = eeta * |w| / (N + epsilon), or 1 where |w| or N is 0
         a = momentum * a - learning_rate * min(ratio, max_ratio) * G
         w = w + a
+
+    Example:
+      >>> flars = fedtrain.optimizers.FLARS(learning_rate=2.0, momentum=0.5)
+      >>> process = fedtrain.create_process(compiled_model, server_optimizer=flars)
+      >>> process.next(process.initialize(), clients)[1]["server_learning_rate"]
+      2.0
     """
+
+    default_rates: ClassVar = {"server": 1.0}
+    short_flags: ClassVar = {"momentum": 0.9, "max_ratio": 0.1}
+    needs_extras = (GRADIENT_NORMS,)
 
     learning_rate: float
     momentum: float = 0.9

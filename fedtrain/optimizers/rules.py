@@ -1,23 +1,49 @@
 """SGD and the adaptive rules of Reddi et al. (2021, arXiv 2003.00295), as TFF 0.87 has them.
 
-The server runs them on NumPy arrays, and the engine traces them on tensors. Augmented assignment
-is used on fresh temporaries only: it saves NumPy an allocation, and merely rebinds a tensor.
+The server runs them on NumPy arrays, and a backend traces them on its own. Augmented assignment
+is used on fresh temporaries only: it saves NumPy an allocation, and merely rebinds the others.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fedtrain.algorithms.work import Tensors
+from fedtrain.core.arrays import library_of
+from fedtrain.core.state import Arrays
 from fedtrain.core.errors import UsageError
 
 State = dict[str, Any]
 
 
+class Optimizer:
+    """An update rule over an explicit state, for the arrays of any library."""
+
+    # For each side that it can run on.
+    default_rates: ClassVar[Mapping[str, float]] = {"client": 0.001, "server": 0.01}
+    # Arguments that the server has a short flag for, such as --server_momentum, with its default.
+    short_flags: ClassVar[Mapping[str, float]] = {}
+    # What clients must send beside their updates. `next` gets the means as further arguments.
+    needs_extras: ClassVar[tuple[str, ...]] = ()
+
+    def initialize(self, weights: Arrays) -> Any:
+        """Returns a nest of NumPy arrays, given the weights as NumPy arrays."""
+        raise NotImplementedError
+
+    def next(
+        self, state: Any, weights: Arrays, gradients: Arrays, learning_rate: Any
+    ) -> tuple[Any, Arrays]:
+        """Returns the new state and weights. Changes none of its arguments."""
+        raise NotImplementedError
+
+
 @dataclasses.dataclass(frozen=True)
-class SGD:
+class SGD(Optimizer):
     """a = momentum * a + g, then w -= rate * a; with Nesterov, w -= rate * (momentum * a + g)."""
+
+    default_rates: ClassVar = {"client": 0.1, "server": 1.0}
+    short_flags: ClassVar = {"momentum": 0.0}
 
     momentum: float = 0.0
     nesterov: bool = False
@@ -27,12 +53,12 @@ class SGD:
         if self.nesterov and not self.momentum:
             raise UsageError("Nesterov's rule needs a momentum above 0, such as 0.9.")
 
-    def initialize(self, weights: Tensors) -> State:
+    def initialize(self, weights: Arrays) -> State:
         return {"accumulator": _filled(weights, 0)} if self.momentum else {}
 
     def next(
-        self, state: State, weights: Tensors, gradients: Tensors, learning_rate: Any
-    ) -> tuple[State, Tensors]:
+        self, state: State, weights: Arrays, gradients: Arrays, learning_rate: Any
+    ) -> tuple[State, Arrays]:
         directions = gradients
         if self.momentum:
             directions = _scale_and_add(state["accumulator"], self.momentum, gradients)
@@ -43,8 +69,10 @@ class SGD:
 
 
 @dataclasses.dataclass(frozen=True)
-class Adagrad:
+class Adagrad(Optimizer):
     """v += g * g, then w -= rate * g / sqrt(v + epsilon)."""
+
+    default_rates: ClassVar = {"client": 0.1, "server": 0.1}
 
     initial_accumulator_value: float = 0.1
     epsilon: float = 1e-7
@@ -54,23 +82,23 @@ class Adagrad:
         _require(start >= 0, "initial_accumulator_value", "0 or more", start)
         _require(self.epsilon >= 0 and start + self.epsilon > 0, "epsilon", "above 0", self.epsilon)
 
-    def initialize(self, weights: Tensors) -> State:
+    def initialize(self, weights: Arrays) -> State:
         return {"preconditioner": _filled(weights, self.initial_accumulator_value)}
 
     def next(
-        self, state: State, weights: Tensors, gradients: Tensors, learning_rate: Any
-    ) -> tuple[State, Tensors]:
+        self, state: State, weights: Arrays, gradients: Arrays, learning_rate: Any
+    ) -> tuple[State, Arrays]:
         squares, directions = [], []
         for previous, gradient in zip(state["preconditioner"], gradients, strict=True):
             square = gradient * gradient
             square += previous
             squares.append(square)
-            directions.append(gradient / _library(square).sqrt(square + self.epsilon))
+            directions.append(gradient / library_of(square).sqrt(square + self.epsilon))
         return {"preconditioner": squares}, _scale_and_add(directions, -learning_rate, weights)
 
 
 @dataclasses.dataclass(frozen=True)
-class Adam:
+class Adam(Optimizer):
     """Moving means m of g and v of g * g, then w -= rate * c * m / (sqrt(v) + epsilon).
 
     At step t, c = sqrt(1 - beta_2 ** t) / (1 - beta_1 ** t) corrects the bias of both means.
@@ -85,7 +113,7 @@ class Adam:
             _require(0 <= beta < 1, name, "at least 0 and below 1", beta)
         _require(self.epsilon > 0, "epsilon", "above 0", self.epsilon)
 
-    def initialize(self, weights: Tensors) -> State:
+    def initialize(self, weights: Arrays) -> State:
         return {
             "step": np.zeros((), np.float32),
             "accumulator": _filled(weights, 0),
@@ -93,9 +121,9 @@ class Adam:
         }
 
     def next(
-        self, state: State, weights: Tensors, gradients: Tensors, learning_rate: Any
-    ) -> tuple[State, Tensors]:
-        library = _library(state["step"])
+        self, state: State, weights: Arrays, gradients: Arrays, learning_rate: Any
+    ) -> tuple[State, Arrays]:
+        library = library_of(state["step"])
         # Rounded once, so that 1 - beta agrees with the float32 powers in the correction.
         beta_1, beta_2 = float(np.float32(self.beta_1)), float(np.float32(self.beta_2))
         step = state["step"] + np.float32(1)
@@ -139,16 +167,16 @@ class Yogi(Adam):
         start = self.initial_accumulator_value
         _require(start >= 0, "initial_accumulator_value", "0 or more", start)
 
-    def initialize(self, weights: Tensors) -> State:
+    def initialize(self, weights: Arrays) -> State:
         squares = _filled(weights, self.initial_accumulator_value)
         return super().initialize(weights) | {"preconditioner": squares}
 
     def _pull(self, squared_gradient: Any, square: Any) -> Any:
-        squared_gradient *= _library(square).sign(squared_gradient - square)
+        squared_gradient *= library_of(square).sign(squared_gradient - square)
         return squared_gradient
 
 
-def _scale_and_add(scaled: Tensors, factor: Any, added: Tensors) -> Tensors:
+def _scale_and_add(scaled: Arrays, factor: Any, added: Arrays) -> Arrays:
     results = []
     for first, second in zip(scaled, added, strict=True):
         result = first * factor
@@ -157,17 +185,8 @@ def _scale_and_add(scaled: Tensors, factor: Any, added: Tensors) -> Tensors:
     return results
 
 
-def _filled(weights: Tensors, value: float) -> list[np.ndarray]:
+def _filled(weights: Arrays, value: float) -> list[np.ndarray]:
     return [np.full_like(weight, value) for weight in weights]
-
-
-def _library(value: Any) -> Any:
-    """Returns the module whose `sqrt` and `sign` suit `value`."""
-    if isinstance(value, np.ndarray | np.generic):
-        return np
-    import tensorflow
-
-    return tensorflow
 
 
 def _require(holds: bool, name: str, expected: str, value: float) -> None:

@@ -1,4 +1,4 @@
-"""A process that trains cells in turn, so that a crash costs one cell and TensorFlow loads once.
+"""A process that trains cells in turn, so that a crash costs one cell and the backend loads once.
 
 It reads a job a line from standard input, answers with the exit status, and dies with its parent.
 """
@@ -33,6 +33,7 @@ _STATUSES_ON_LEAVING = [
 @dataclasses.dataclass(frozen=True)
 class Job:
     name: str
+    program: str  # The module that calls `serve` when it is run.
     command: list[str]  # What follows `fedtrain`.
     working_dir: str
     sweep_dir: str  # An absolute path or a URL.
@@ -57,7 +58,7 @@ class Outcome:
         return self.status not in (0, *_STATUSES_ON_LEAVING)
 
 
-class Worker:
+class CellProcess:
     """The parent's end. One thread at a time runs jobs; any may call `terminate`."""
 
     def __init__(self) -> None:
@@ -83,7 +84,7 @@ class Worker:
     def _exchange(self, job: Job, log_path: str) -> int:
         if self._process is None or not self._fits(job):
             self.close()
-            self._process = _start_process()
+            self._process = _start_process(job.program)
             self._key, self._jobs_left = job.process_key, _CELLS_PER_PROCESS
         process = self._process
         if self._is_terminated:  # Just as this job was starting.
@@ -97,7 +98,7 @@ class Worker:
         return status
 
     def terminate(self) -> None:
-        """Asks the cell in flight to save and stop. The worker is of no more use."""
+        """Asks the cell in flight to save and stop. This object is then of no more use."""
         self._is_terminated = True
         if process := self._process:
             process.terminate()
@@ -136,10 +137,10 @@ def _last_words(log: Path, start: int) -> str:
     return "\n".join(lines[errors[-1] :][:10] if errors else lines[-1:]).removeprefix("error: ")
 
 
-def _start_process() -> subprocess.Popen[str]:
+def _start_process(program: str) -> subprocess.Popen[str]:
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "fedtrain.cli.sweep"],
+        [sys.executable, "-P", "-m", program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -5,8 +5,8 @@ import os
 import queue
 from collections.abc import Callable, Sequence
 
-from fedtrain.backends.tensorflow.backend import usable_cores
-from fedtrain.sweep.cell_process import Job, Outcome, Worker
+from fedtrain.core.machine import usable_cores
+from fedtrain.sweep.cell_process import Job, Outcome, CellProcess
 
 _BYTES_PER_CELL = 2 << 30  # TensorFlow, with a model and data of the usual size.
 
@@ -16,14 +16,10 @@ def cells_that_fit(cores_per_cell: int) -> int:
     return max(1, min(usable_cores() // cores_per_cell, memory // _BYTES_PER_CELL))
 
 
-def share_of_cores(sharers: int) -> int:
-    return max(1, usable_cores() // sharers)
-
-
 def run_locally(jobs: Sequence[Job], parallel: int, on_end: Callable[[Outcome], None]) -> None:
     """Interrupted by an exception, it lets the cells in flight save before passing that on."""
-    workers = [Worker() for _ in range(parallel)]
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    workers = [CellProcess() for _ in range(parallel)]
+    idle: queue.SimpleQueue[CellProcess] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 

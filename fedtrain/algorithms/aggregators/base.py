@@ -1,60 +1,90 @@
 """The two kinds of link in a chain of aggregators, and the plain mean."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from fedtrain.core.state import Arrays
-
-
-@dataclasses.dataclass(frozen=True)
-class Reports:
-    """What one link learns from a round."""
-
-    sums: Mapping[str, float]  # Of the counts that its `prepare` gave, over the finished clients.
-    num_finished: int
-    num_sampled: int
-    seed: int  # For this link in this round.
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays, ModelWeights
 
 
 @dataclasses.dataclass(frozen=True)
 class Updates:
-    """The finished clients' updates: their weighted sum, or each one if the combiner asks."""
+    """What a link learns from a round about the clients that finished."""
 
-    weighted_sum: Arrays
-    total_weight: float
-    each: list[Arrays]
+    num_finished: int
+    num_sampled: int
+    weighted_sum: Sequence[Any] = ()  # Of their updates, unless the combiner needs each one.
+    total_weight: float = 0.0
+    each: Sequence[Arrays] = ()
+    counts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Summed from `prepare`.
+    population_size: int | None = None
+    seed: int = 0  # For this link in this round.
 
 
 class Stage:
-    """Changes each update on its own, on the worker that made it, so none need be held."""
+    """Changes each update on its own, on the worker that made it, so none need be held.
+
+    A link with settings is a frozen dataclass, whose fields are made by `core.settings.setting`.
+    """
 
     name: ClassVar[str]
+    switched_on_by: ClassVar[str | None] = None  # A flag of its own, in place of --aggregator.
+
+    def check_cohort(self, size: int) -> None:
+        """Refuses a number of clients a round that it cannot work with."""
+
+    def check_population(self, size: int | None) -> None:
+        """Refuses, or warns of, the number of all clients. It is called once in a job."""
+
+    def check_model(self, model: ModelWeights) -> None:
+        """Refuses a model that it would get wrong."""
 
     def initialize(self, rounds_done: int) -> Any:
         """Returns the state. `rounds_done` is above 0 where the link joins a resumed run."""
         return None
 
-    def prepare(self, state: Any, update: Arrays, seed: int) -> tuple[Arrays, dict[str, float]]:
-        """Returns one client's changed update, and counts to be summed over clients."""
+    def prepare(self, state: Any, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
+        """Returns one client's changed update, and counts to be summed over clients.
+
+        It may be traced, so it must not branch on an array's value. `rng` is as `client.rng`'s.
+        """
         return update, {}
 
-    def advance(self, state: Any, reports: Reports) -> tuple[Any, dict[str, float]]:
+    def advance(self, state: Any, updates: Updates) -> tuple[Any, dict[str, float]]:
         """Returns the next state and this round's metrics, even if no client finished."""
         return state, {}
+
+    def encoded_bytes(self, array: Any) -> int:
+        """Returns the size on the wire of one tensor of an update."""
+        return array.nbytes
 
 
 class Combiner(Stage):
     """The last link, which turns the updates into one."""
 
+    is_weighted_mean: ClassVar[bool] = False
     needs_each_update: ClassVar[bool] = False
+    needs_uniform_weights: ClassVar[bool] = False
+    is_defence: ClassVar[bool] = False  # What clients send beside their update would bypass it.
+    keeps_moving_statistics: ClassVar[bool] = True
 
-    def combine(self, state: Any, updates: Updates, reports: Reports) -> Arrays:
+    def combine(self, state: Any, updates: Updates) -> Arrays:
         raise NotImplementedError
 
 
+@dataclasses.dataclass(frozen=True)
 class Mean(Combiner):
     name = "mean"
+    is_weighted_mean = True
 
-    def combine(self, state: Any, updates: Updates, reports: Reports) -> Arrays:
+    def combine(self, state: Any, updates: Updates) -> Arrays:
         return [total / updates.total_weight for total in updates.weighted_sum]
+
+
+def require_population(size: int | None, needed_by: str) -> int:
+    if size is None or size < 1:
+        raise UsageError(
+            f"{needed_by} needs num_clients, the size of the population that cohorts come from."
+        )
+    return size

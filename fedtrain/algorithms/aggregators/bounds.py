@@ -5,11 +5,13 @@ An adaptive bound follows a quantile of the updates' norms (Andrew et al., 2021,
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import Reports, Stage
-from fedtrain.core.arrays import clip_by_norm, largest_magnitude
+from fedtrain.algorithms.aggregators.base import Stage, Updates
+from fedtrain.core.arrays import clip_by_norm, largest_magnitude, zeroed_if
+from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
 
 
@@ -24,10 +26,14 @@ class Quantile:
     def step(self, estimate: float, share_below: float) -> float:
         return estimate * math.exp(-self.rate * (share_below - self.target))
 
-    def follow(self, estimate: float, reports: Reports) -> float:
-        if not reports.num_finished:
+    def follow(self, estimate: float, updates: Updates) -> float:
+        if not updates.num_finished:
             return estimate
-        return self.step(estimate, reports.sums["below"] / reports.num_finished)
+        return self.step(estimate, updates.counts["below"] / updates.num_finished)
+
+
+def _bound(help: str) -> Any:
+    return setting(None, f"{help} Default: adaptive.", minimum=0, positive=True, finite=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +42,24 @@ class Zeroing(Stage):
 
     name = "zeroing"
     quantile = Quantile(initial=10.0, target=0.98, rate=math.log(10))
-    fixed_bound: float | None = None
+
+    norm: float | None = _bound("For zeroing: a fixed bound on an update's entries.")
 
     def initialize(self, rounds_done: int) -> float:
         return self.quantile.initial
 
-    def prepare(self, state: float, update: Arrays, seed: int) -> tuple[Arrays, dict[str, float]]:
+    def prepare(self, state: float, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
         norm = largest_magnitude(update)
-        too_large = norm > self._bound(state)
-        if too_large:
-            update = [np.zeros_like(array) for array in update]
-        return update, {"below": float(norm <= state), "zeroed": float(too_large)}
+        too_large = norm > self._limit(state)
+        return zeroed_if(too_large, update), {"below": norm <= state, "zeroed": too_large}
 
-    def advance(self, state: float, reports: Reports) -> tuple[float, dict[str, float]]:
-        zeroed = int(reports.sums.get("zeroed", 0))
-        metrics = {"zeroing_norm": self._bound(state), "zeroed_count": zeroed}
-        return self.quantile.follow(state, reports), metrics
+    def advance(self, state: float, updates: Updates) -> tuple[float, dict[str, float]]:
+        zeroed = int(updates.counts.get("zeroed", 0))
+        metrics = {"zeroing_norm": self._limit(state), "zeroed_count": zeroed}
+        return self.quantile.follow(state, updates), metrics
 
-    def _bound(self, estimate: float) -> float:
-        return self.fixed_bound or 2 * estimate + 1
+    def _limit(self, estimate: float) -> float:
+        return self.norm or 2 * estimate + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +68,18 @@ class Clipping(Stage):
 
     name = "clipping"
     quantile = Quantile(initial=1.0, target=0.8, rate=0.2)
-    fixed_bound: float | None = None
+
+    norm: float | None = _bound("For clipping: a fixed bound on an update's norm.")
 
     def initialize(self, rounds_done: int) -> float:
         return self.quantile.initial
 
-    def prepare(self, state: float, update: Arrays, seed: int) -> tuple[Arrays, dict[str, float]]:
-        bound = self.fixed_bound or state
+    def prepare(self, state: float, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
+        bound = self.norm or state
         update, norm = clip_by_norm(update, bound)
-        return update, {"below": float(norm <= state), "clipped": float(norm > bound)}
+        return update, {"below": norm <= state, "clipped": norm > bound}
 
-    def advance(self, state: float, reports: Reports) -> tuple[float, dict[str, float]]:
-        clipped = int(reports.sums.get("clipped", 0))
-        metrics = {"clipping_norm": self.fixed_bound or state, "clipped_count": clipped}
-        return self.quantile.follow(state, reports), metrics
+    def advance(self, state: float, updates: Updates) -> tuple[float, dict[str, float]]:
+        clipped = int(updates.counts.get("clipped", 0))
+        metrics = {"clipping_norm": self.norm or state, "clipped_count": clipped}
+        return self.quantile.follow(state, updates), metrics

@@ -10,58 +10,92 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import Combiner, Reports, Updates
+from fedtrain.algorithms.aggregators.base import Combiner, Updates
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
 
 _BLOCK_ENTRIES = 1 << 17  # Working on this many at a time stays in cache and copies no cohort.
 _MOST_ROWS_TO_EXCHANGE = 14  # NumPy sorts column by column, which is slow for short ones.
 
 
-class Median(Combiner):
+class _Robust(Combiner):
+    needs_each_update = needs_uniform_weights = is_defence = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Median(_Robust):
     """The median of each coordinate."""
 
     name = "median"
-    needs_each_update = True
 
-    def combine(self, state: None, updates: Updates, reports: Reports) -> Arrays:
+    def combine(self, state: None, updates: Updates) -> Arrays:
         return _trimmed_mean(updates.each, (len(updates.each) - 1) // 2)
 
 
 @dataclasses.dataclass(frozen=True)
-class TrimmedMean(Combiner):
-    """The mean of each coordinate without a share of its largest and of its smallest values."""
+class _Withstanding(_Robust):
+    fraction: float = setting(
+        0.2,
+        "For trimmed_mean and krum: the share of bad clients to withstand.",
+        flag="byzantine_fraction",
+        minimum=0,
+    )
 
-    name = "trimmed_mean"
-    needs_each_update = True
-    fraction: float
+    def __post_init__(self) -> None:
+        if self.fraction >= 0.5:
+            raise UsageError(
+                "No aggregator withstands half of the clients. Lower --byzantine_fraction."
+            )
 
-    def combine(self, state: None, updates: Updates, reports: Reports) -> Arrays:
-        count = len(updates.each)
-        return _trimmed_mean(updates.each, min(_share(self.fraction, count), (count - 1) // 2))
+    def _share_of(self, count: int) -> float:
+        return round(self.fraction * count, 9)  # 0.2 * 15 is a little above 3.
 
 
 @dataclasses.dataclass(frozen=True)
-class Krum(Combiner):
+class TrimmedMean(_Withstanding):
+    """The mean of each coordinate without a share of its largest and of its smallest values."""
+
+    name = "trimmed_mean"
+
+    def combine(self, state: None, updates: Updates) -> Arrays:
+        count = len(updates.each)
+        return _trimmed_mean(updates.each, min(math.ceil(self._share_of(count)), (count - 1) // 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Krum(_Withstanding):
     """The update that is closest to its n - f - 2 nearest others, or the mean of the best few."""
 
     name = "krum"
-    needs_each_update = True
-    fraction: float
-    num_selected: int = 1
 
-    def combine(self, state: None, updates: Updates, reports: Reports) -> Arrays:
-        count = len(updates.each)
-        # Where too few finish to withstand the whole share, withstand as many as can be.
-        attackers = max(0, min(_share(self.fraction, count), (count - 3) // 2))
+    selected: int = setting(1, "For krum: average this many of the best updates.", minimum=1)
+
+    def check_cohort(self, size: int) -> None:
+        whole_attackers = math.floor(self._share_of(size))
+        if size < 2 * whole_attackers + 3:
+            raise UsageError(
+                f"Krum needs {2 * whole_attackers + 3} clients a round to withstand "
+                f"{whole_attackers}, and has {size}. Raise --clients_per_round, or lower "
+                "--byzantine_fraction."
+            )
+        if self.selected > (honest := size - self._attackers(size)):
+            raise UsageError(
+                f"--krum_selected={self.selected} would let attackers in. With {size} clients a "
+                f"round, set it to {honest} or less."
+            )
+
+    def combine(self, state: None, updates: Updates) -> Arrays:
+        honest = len(updates.each) - self._attackers(len(updates.each))
         # The first column is each update's distance to itself.
-        nearest = np.sort(_squared_distances(updates.each), axis=1)[:, 1 : count - attackers - 1]
+        nearest = np.sort(_squared_distances(updates.each), axis=1)[:, 1 : honest - 1]
         ranking = np.argsort(nearest.sum(axis=1), kind="stable")
-        best = [updates.each[i] for i in ranking[: min(self.num_selected, count - attackers)]]
+        best = [updates.each[i] for i in ranking[: min(self.selected, honest)]]
         return [sum(arrays[1:], arrays[0]) / len(best) for arrays in zip(*best, strict=True)]
 
-
-def _share(fraction: float, count: int) -> int:
-    return math.ceil(round(fraction * count, 9))  # 0.2 * 15 is a little above 3.
+    def _attackers(self, count: int) -> int:
+        """The paper's f: the share rounded up, or as many as so few clients can withstand."""
+        return max(0, min(math.ceil(self._share_of(count)), (count - 3) // 2))
 
 
 def _blocks(arrays: Sequence[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:

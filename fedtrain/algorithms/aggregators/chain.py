@@ -1,16 +1,14 @@
 """Runs the links of an aggregator in order, and keeps their states and counts apart."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedtrain.algorithms.aggregators.base import Combiner, Mean, Reports, Stage, Updates
-from fedtrain.algorithms.aggregators.privacy import PrivateMean
-from fedtrain.algorithms.aggregators.quantization import Quantization
+from fedtrain.algorithms.aggregators.base import Combiner, Mean, Stage, Updates
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import Arrays
 
-States = dict[str, Any]
+States = Mapping[str, Any]  # By the link's name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +22,7 @@ class Chain:
 
     @property
     def is_plain_mean(self) -> bool:
-        return not self.stages and isinstance(self.combiner, Mean)
-
-    @property
-    def is_private(self) -> bool:
-        return isinstance(self.combiner, PrivateMean)
+        return not self.stages and self.combiner.is_weighted_mean
 
     def states(self, saved: States, rounds_done: int) -> States:
         """Returns each link's state: the saved one, or a new one for a link that has none."""
@@ -37,41 +31,39 @@ class Chain:
             for link in self.links
         }
 
-    def prepare(self, states: States, update: Arrays, seed: int) -> tuple[Arrays, dict[str, float]]:
-        """Takes one client's update through every link."""
+    def prepare(
+        self, states: States, update: Arrays, rng_for: Callable[[str], Any]
+    ) -> tuple[Arrays, dict[str, Any]]:
+        """Takes one client's update through every link. `rng_for` is given the link's name."""
         counts = {}
         for link in self.links:
-            link_seed = derive_seed(seed, purpose=link.name)
-            update, own = link.prepare(states[link.name], update, link_seed)
+            update, own = link.prepare(states[link.name], update, rng_for(link.name))
             counts.update({f"{link.name}/{name}": count for name, count in own.items()})
         return update, counts
 
-    def combine(self, states: States, updates: Updates, reports: Reports) -> Arrays:
+    def combine(self, states: States, updates: Updates) -> Arrays:
         link = self.combiner
-        return link.combine(states[link.name], updates, _reports_for(link, reports))
+        return link.combine(states[link.name], _seen_by(link, updates))
 
-    def advance(self, states: States, reports: Reports) -> tuple[States, Mapping[str, float]]:
+    def advance(self, states: States, updates: Updates) -> tuple[States, Mapping[str, float]]:
         advanced, metrics = {}, {}
         for link in self.links:
-            advanced[link.name], own = link.advance(states[link.name], _reports_for(link, reports))
+            advanced[link.name], own = link.advance(states[link.name], _seen_by(link, updates))
             metrics.update(own)
         return advanced, metrics
 
     def encoded_bytes(self, update: Arrays) -> int:
-        """The size of one client's update on the wire."""
-        for stage in self.stages:
-            if isinstance(stage, Quantization):
-                return sum(stage.encoded_bytes(array) for array in update)
-        return sum(array.nbytes for array in update)
+        """Returns the size of one client's update on the wire, as the tightest link packs it."""
+        return sum(min(link.encoded_bytes(array) for link in self.links) for array in update)
 
 
-def _reports_for(link: Stage, reports: Reports) -> Reports:
+def _seen_by(link: Stage, updates: Updates) -> Updates:
+    """Gives a link its own counts, and a seed of its own."""
     prefix = f"{link.name}/"
-    sums = {
+    counts = {
         name.removeprefix(prefix): total
-        for name, total in reports.sums.items()
+        for name, total in updates.counts.items()
         if name.startswith(prefix)
     }
-    return dataclasses.replace(
-        reports, sums=sums, seed=derive_seed(reports.seed, purpose=link.name)
-    )
+    seed = derive_seed(updates.seed, purpose=link.name)
+    return dataclasses.replace(updates, counts=counts, seed=seed)

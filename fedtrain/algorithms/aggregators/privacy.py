@@ -5,17 +5,21 @@ Fixed clip: McMahan et al., 2018, arXiv 1710.06963. Adaptive: Andrew et al., 202
 
 import dataclasses
 import functools
+import logging
 import math
 from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import Combiner, Reports, Updates
+from fedtrain.algorithms.aggregators.base import Combiner, Updates, require_population
+from fedtrain.core.settings import setting
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
-from fedtrain.core.state import Arrays
+from fedtrain.core.state import Arrays, ModelWeights
+
+_log = logging.getLogger(__name__)
 
 # Saved states hold one divergence for each of these Rényi orders, so they must not change.
 _ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 65), 128, 256, 512, 1024)
@@ -30,49 +34,91 @@ class PrivateMean(Combiner):
     """
 
     name = "privacy"
+    switched_on_by = "dp_noise_multiplier"
+    needs_uniform_weights = is_defence = True
+    keeps_moving_statistics = False  # They would get no noise.
     quantile = Quantile(initial=0.1, target=0.5, rate=0.2)
-    noise_multiplier: float
-    fixed_clip: float | None
-    delta: float
-    num_clients: int
+
+    noise_multiplier: float | None = setting(
+        None,
+        "Simulate differential privacy, with noise of this many times the clip.",
+        flag="dp_noise_multiplier",
+        minimum=0,
+        finite=True,
+    )
+    fixed_clip: float | None = setting(
+        None,
+        "For differential privacy: a fixed clip. Default: adaptive.",
+        flag="dp_clip_norm",
+        minimum=0,
+        positive=True,
+        finite=True,
+    )
+    delta: float = setting(
+        1e-5,
+        "The delta at which epsilon is reported.",
+        flag="dp_delta",
+        minimum=0,
+        maximum=1,
+        positive=True,
+    )
+
+    def check_population(self, size: int | None) -> None:
+        size = require_population(size, "dp_noise_multiplier")
+        if self.delta * size >= 1:
+            _log.warning(
+                "--dp_delta=%g promises nothing among %d clients. Set it well below %g.",
+                *(self.delta, size, 1 / size),
+            )
+        _log.info("Privacy is simulated: the noise comes from --seed, which checkpoints hold.")
+
+    def check_model(self, model: ModelWeights) -> None:
+        trained_layers = {name.rpartition("/")[0] for name in model.trainable}
+        for name in model.non_trainable:
+            layer, _, variable = name.rpartition("/")
+            if variable.startswith("moving_") and layer in trained_layers:
+                raise UsageError(
+                    f"The moving statistics of {layer} would leave clients without noise, which "
+                    "defeats --dp_noise_multiplier. Use group or layer normalization, or freeze it."
+                )
 
     def initialize(self, rounds_done: int) -> dict[str, Any]:
         spent = math.inf if rounds_done else 0.0  # Rounds without noise cannot be made private.
         return {"clip": self.quantile.initial, "divergences": np.full(len(_ORDERS), spent)}
 
     def prepare(
-        self, state: dict[str, Any], update: Arrays, seed: int
-    ) -> tuple[Arrays, dict[str, float]]:
+        self, state: dict[str, Any], update: Arrays, rng: Any
+    ) -> tuple[Arrays, dict[str, Any]]:
         update, norm = clip_by_norm(update, self._clip(state))
-        return update, {"vote": 0.5 if norm <= self._clip(state) else -0.5}
+        return update, {"vote": (norm <= self._clip(state)) - 0.5}
 
-    def combine(self, state: dict[str, Any], updates: Updates, reports: Reports) -> Arrays:
-        multiplier = self.noise_multiplier
+    def combine(self, state: dict[str, Any], updates: Updates) -> Arrays:
+        multiplier = self.noise_multiplier or 0.0
         if multiplier and self.fixed_clip is None:
             # The votes use up part of the multiplier, so the updates need more noise.
-            multiplier = (multiplier**-2 - (2 * self._vote_deviation(reports)) ** -2) ** -0.5
-        rng = derive_rng(reports.seed, purpose="updates")
+            multiplier = (multiplier**-2 - (2 * self._vote_deviation(updates)) ** -2) ** -0.5
+        rng = derive_rng(updates.seed, purpose="updates")
         means = []
         for total in updates.weighted_sum:
             mean = rng.standard_normal(total.shape, dtype=np.float32)
             mean *= multiplier * self._clip(state)
             mean += total
-            mean /= reports.num_sampled
+            mean /= updates.num_sampled
             means.append(mean)
         return means
 
     def advance(
-        self, state: dict[str, Any], reports: Reports
+        self, state: dict[str, Any], updates: Updates
     ) -> tuple[dict[str, Any], dict[str, float]]:
         from dp_accounting import rdp
 
         clip, divergences = state["clip"], state["divergences"]
-        if reports.num_sampled:
+        if updates.num_sampled:
             divergences = divergences + _divergences_of_a_round(
-                self.noise_multiplier, reports.num_sampled, self.num_clients
+                self.noise_multiplier, updates.num_sampled, updates.population_size
             )
             if self.fixed_clip is None:
-                clip = self.quantile.step(clip, self._noisy_share_unclipped(reports))
+                clip = self.quantile.step(clip, self._noisy_share_unclipped(updates))
         epsilon, _ = rdp.compute_epsilon(_ORDERS, divergences, self.delta)
         metrics = {"dp_clip_norm": self._clip(state), "epsilon": float(epsilon)}
         return {"clip": clip, "divergences": divergences}, metrics
@@ -80,13 +126,14 @@ class PrivateMean(Combiner):
     def _clip(self, state: dict[str, Any]) -> float:
         return self.fixed_clip or state["clip"]
 
-    def _vote_deviation(self, reports: Reports) -> float:
+    def _vote_deviation(self, updates: Updates) -> float:
         """The paper's cohort / 20, raised where that would leave too little for the updates."""
-        return self.noise_multiplier and max(reports.num_sampled / 20, self.noise_multiplier)
+        multiplier = self.noise_multiplier or 0.0
+        return multiplier and max(updates.num_sampled / 20, multiplier)
 
-    def _noisy_share_unclipped(self, reports: Reports) -> float:
-        noise = derive_rng(reports.seed, purpose="votes").normal(0, self._vote_deviation(reports))
-        return min(max((reports.sums.get("vote", 0) + noise) / reports.num_sampled + 0.5, 0), 1)
+    def _noisy_share_unclipped(self, updates: Updates) -> float:
+        noise = derive_rng(updates.seed, purpose="votes").normal(0, self._vote_deviation(updates))
+        return min(max((updates.counts.get("vote", 0) + noise) / updates.num_sampled + 0.5, 0), 1)
 
 
 @functools.cache

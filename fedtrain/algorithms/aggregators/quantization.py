@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
+from typing import Any, cast
 
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Stage
+from fedtrain.core.arrays import is_numpy, library_of, scalar
+from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
 
 
@@ -17,29 +20,35 @@ class Quantization(Stage):
     """
 
     name = "quantization"
-    bits: int
+    switched_on_by = "quantization_bits"
 
-    def prepare(self, state: None, update: Arrays, seed: int) -> tuple[Arrays, dict[str, float]]:
-        rng = np.random.default_rng(seed)
+    bits: int | None = setting(
+        None, "Round updates at random to this many bits an entry.", minimum=1, maximum=16
+    )
+
+    def prepare(self, state: None, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
         return [
             self._round(array, rng) if self.encoded_bytes(array) < array.nbytes else array
             for array in update
         ], {}
 
-    def encoded_bytes(self, array: np.ndarray) -> int:
+    def encoded_bytes(self, array: Any) -> int:
         """The packed levels and the two ends of the range, unless the raw values are smaller."""
-        return min(math.ceil(array.size * self.bits / 8) + 2 * array.itemsize, array.nbytes)
+        packed = math.ceil(array.size * cast(int, self.bits) / 8)
+        return min(packed + 2 * array.dtype.itemsize, array.nbytes)
 
-    def _round(self, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        lowest, top_level = float(array.min()), 2**self.bits - 1
-        spacing = (float(array.max()) - lowest) / top_level
-        if spacing < np.finfo(array.dtype).tiny:
+    def _round(self, array: Any, rng: Any) -> Any:
+        library = library_of(array)
+        lowest, top_level = scalar(array.min()), 2 ** cast(int, self.bits) - 1
+        spacing = (scalar(array.max()) - lowest) / top_level
+        is_constant = spacing < np.finfo(array.dtype).tiny
+        if is_numpy(array) and is_constant:  # It draws nothing. A traced program cannot skip that.
             return np.full_like(array, lowest)
         levels = array - lowest
-        levels /= spacing
+        levels /= spacing + is_constant
         levels += rng.random(array.shape, dtype=np.float32)
-        np.floor(levels, out=levels)
-        np.minimum(levels, top_level, out=levels)  # The sum above can round up to a whole level.
+        # The sum above can round up to a level past the last.
+        levels = library.minimum(library.floor(levels), top_level)
         levels *= spacing
         levels += lowest
         return levels

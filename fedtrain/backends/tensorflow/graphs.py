@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops import control_flow_util
 
-from fedtrain.algorithms.work import Tensors
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.core.state import Arrays
+from fedtrain.backends.tensorflow import internals
 
 _ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _CALLS_BY_DEVICE: collections.Counter[str] = collections.Counter()
@@ -27,7 +25,7 @@ class Function:
     """
 
     def __init__(self, function: Callable[..., Any], *specs: Any, convolves: bool = False) -> None:
-        executor = None if convolves or runtime.has_gpu() else _ONE_THREAD
+        executor = None if convolves or has_gpu() else _ONE_THREAD
         flat = tf.function(
             lambda *flat: function(*tf.nest.pack_sequence_as(specs, flat)), autograph=False
         )
@@ -40,15 +38,20 @@ class Function:
         self._executor = None if any(map(_waits_for_pool, nodes)) else executor
 
     def __call__(self, *nests: Any) -> Any:
-        """Takes tensors that fit the specs. A plain call would spend a millisecond on checks."""
+        """Takes tensors that fit the specs, which is not checked."""
         with _least_busy_device(), tf.experimental.function_executor_type(self._executor):
-            return self._concrete._call_flat(tf.nest.flatten(nests), self._concrete.captured_inputs)
+            captures = self._concrete.captured_inputs
+            return internals.call_unchecked(self._concrete, tf.nest.flatten(nests), captures)
+
+
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 @contextlib.contextmanager
 def _least_busy_device() -> Iterator[None]:
     """Places a call on a GPU if there is one, else on one of the CPU's logical devices."""
-    devices = tf.config.list_logical_devices("GPU" if runtime.has_gpu() else "CPU")
+    devices = tf.config.list_logical_devices("GPU" if has_gpu() else "CPU")
     with _CALLS_LOCK:
         name = min((device.name for device in devices), key=_CALLS_BY_DEVICE.__getitem__)
         _CALLS_BY_DEVICE[name] += 1
@@ -60,28 +63,14 @@ def _least_busy_device() -> Iterator[None]:
             _CALLS_BY_DEVICE[name] -= 1
 
 
-def borrow(array: np.ndarray) -> tf.Tensor:
-    """Makes a tensor of an array that will not change. `convert_to_tensor` would copy it twice."""
-    return tf.__internal__.EagerTensor(array, "")
-
-
-def is_in_xla() -> bool:
-    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
-
-
 def xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a part of a graph that XLA compiles, once for each shape that it meets."""
     return tf.function(function, jit_compile=True, autograph=False)
 
 
-def with_row(tensor: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    """Replaces `tensor[index]`, which XLA does in place."""
-    return xla.dynamic_update_slice(tensor, row[None], [index] + [0] * row.shape.rank)
-
-
 def pad_rows(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """Pads an axis to 4, 8, ..., 32, 40, 48, ..., so that XLA meets few shapes and few zeros."""
-    if is_in_xla():  # The shape is fixed already.
+    if internals.is_in_xla():  # The shape is fixed already.
         return tensor
     size = tf.shape(tensor)[axis]
     doublings = tf.reduce_sum(tf.cast(size > 32 << np.arange(26, dtype=np.int32), tf.int32))
@@ -106,7 +95,7 @@ def leading(tensor: tf.Tensor, *sizes: Any) -> tf.Tensor:
 def repeat(body: Callable[[tf.Tensor, Any], Any], start: Any, end: Any, value: Any) -> Any:
     """Applies `body(index, value)` for each index of a range, as a loop of the graph."""
 
-    def advance(index: tf.Tensor, flat: Tensors) -> tuple[tf.Tensor, Tensors]:
+    def advance(index: tf.Tensor, flat: Arrays) -> tuple[tf.Tensor, Arrays]:
         new = tf.nest.flatten(body(index, tf.nest.pack_sequence_as(value, flat)))
         return index + 1, [_like(*pair) for pair in zip(new, flat, strict=True)]
 
@@ -131,8 +120,7 @@ def _waits_for_pool(node: Any) -> bool:
     It blocks while they wait for the shared pool, and each of the pool's threads may run a client.
     """
     calls = any(value.HasField("func") or value.list.func for value in node.attr.values())
-    is_xla = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
-    return calls and not is_xla and node.op not in ("While", "StatelessWhile")
+    return calls and not internals.is_xla_call(node) and node.op not in ("While", "StatelessWhile")
 
 
 def _warn_of_unseeded_randomness(operations: list[Any]) -> None:

@@ -4,38 +4,36 @@
 takes their state in and out as values, so that one set serves both a client and the whole.
 """
 
-import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.evaluation.packing import Batch, take_rows
-from fedtrain.models.building import KERAS_LOCK, is_keras_2
+from fedtrain.backends.batching import Batch
+from fedtrain.backends.protocol import Forward, ScoringSetup
+from fedtrain.backends.tensorflow import kernels
+from fedtrain.data.clients import take_rows
+from fedtrain.models import keras_internals
+from fedtrain.models.building import KERAS_LOCK, has_input_penalty
 
 
-class Forward(NamedTuple):
-    outputs: Any
-    mask: Any  # () where every position counts.
-    losses: Any  # One for each piece of the batch, without the penalty.
-    penalty: Any  # Regularisers and `add_loss` terms.
+class TensorFlowScorer:
+    """A `Scorer`. It reads and assigns the model's variables, so it also runs on Keras 2."""
 
-
-class CompiledScoring:
-    """Built from a first batch, which gives the shapes."""
-
-    def __init__(self, model: Any, batch: Batch, ignore_padding: bool) -> None:
-        self._model = model
-        self._ignore_padding = ignore_padding
-        self.has_input_penalty = False
+    def __init__(self, setup: ScoringSetup) -> None:
+        model, batch = setup.model, setup.sample
+        kernels.accelerate(model)
+        self._model, self._ignore_padding = model, setup.ignores_padding
+        self.mixes_clients = True
         self.metric_names: list[str] = []
         inputs = (batch.x, batch.y, batch.bounds)
-        self._forward = _trace(self._trace_forward, *_specs(inputs))
+        with keras_internals.unseeded_draws_from(setup.seed_generator):
+            self._forward = _trace(self._trace_forward, *_specs(inputs))
         self.draws_random_numbers = any(
             op.type == "AssignVariableOp" for op in self._forward.graph.get_operations()
         )
 
-        self._metrics = _compiled_metrics(model)
+        self._metrics = keras_internals.compiled_metrics(model)
         first = self.forward(batch)
         self._variables = []
         if self._metrics is not None:
@@ -58,10 +56,6 @@ class CompiledScoring:
     def score(
         self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:
-        """Returns the last piece's state, and the metrics as [pieces, metrics].
-
-        The first piece goes on from `state`, and the others start empty.
-        """
         if not self.metric_names:
             return state, np.zeros((len(bounds) - 1, 0))
         state, results = self._score(
@@ -74,20 +68,16 @@ class CompiledScoring:
         outputs = model(x, training=False)
         if tf.nest.is_nested(outputs):
             outputs = tf.nest.flatten(outputs)[0]
-        mask = tf.not_equal(y, 0) if self._ignore_padding else getattr(outputs, "_keras_mask", None)
+        mask = tf.not_equal(y, 0) if self._ignore_padding else keras_internals.mask_of(outputs)
         mask = () if mask is None else mask
         penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in model.losses]
         penalty = tf.add_n([tf.zeros([]), *penalties])
-        self.has_input_penalty = len(penalties) > sum(
-            getattr(weight, "regularizer", None) is not None for weight in model.trainable_weights
-        )
-        takes_training = "training" in inspect.signature(model.compute_loss).parameters
-        options = {"training": False} if takes_training else {}
+        self.mixes_clients = not has_input_penalty(model, len(penalties))
 
         def piece_loss(piece: Any) -> Any:
             rows = slice(bounds[piece], bounds[piece + 1])
             predicted = _with_mask(outputs, mask, rows)
-            loss = model.compute_loss(take_rows(x, rows), y[rows], predicted, None, **options)
+            loss = keras_internals.total_loss(model, take_rows(x, rows), y[rows], predicted, training=False)
             return tf.cast(loss, tf.float32) - penalty
 
         pieces = tf.range(tf.size(bounds) - 1)
@@ -136,20 +126,11 @@ def _trace(function: Any, *specs: Any) -> Any:
         return tf.function(function).get_concrete_function(*specs)
 
 
-def _compiled_metrics(model: Any) -> Any:
-    """Returns the object that updates the metrics given to `compile`, or None."""
-    if is_keras_2():
-        return model.compiled_metrics
-    return next((metric for metric in model.metrics if metric.name == "compile_metrics"), None)
-
-
 def _with_mask(outputs: Any, mask: Any, rows: slice) -> Any:
     """Slices the outputs together with what Keras attaches to them for losses and metrics."""
-    piece = outputs[rows]
+    piece = keras_internals.slice_with_logits(outputs, rows)
     if tf.is_tensor(mask):
-        piece._keras_mask = mask[rows]
-    if hasattr(outputs, "_keras_logits"):
-        piece._keras_logits = outputs._keras_logits[rows]
+        keras_internals.set_mask(piece, mask[rows])
     return piece
 
 

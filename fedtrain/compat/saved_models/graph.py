@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 
+from fedtrain.backends.tensorflow.internals import ObjectGraphProto, SavedModelProto
 from fedtrain.core.errors import FedtrainError
 
 _COPIES = ("Identity", "ReadVariableOp")
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 
 def read_values(folder: Path, shown_as: str) -> Stored:
     try:
-        model = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+        model = SavedModelProto.FromString((folder / "saved_model.pb").read_bytes())
         return _Reader(folder, model.meta_graphs[0]).read()
     except (DecodeError, LookupError, TypeError, ValueError, tf.errors.OpError) as error:
         reason = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
@@ -84,7 +84,7 @@ class _Reader:
             return _constant({n.name: n for n in self._graph.node}[saved.constant.operation])
         if self._variables is None:
             self._variables = tf.train.load_checkpoint(self._variables_prefix)
-            self._trackables = trackable_object_graph_pb2.TrackableObjectGraph.FromString(
+            self._trackables = ObjectGraphProto.FromString(
                 self._variables.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
             )
         value = self._variables.get_tensor(

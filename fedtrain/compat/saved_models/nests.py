@@ -1,5 +1,7 @@
 """Pours a SavedModel's values into a template, which supplies the structure and the classes."""
 
+import importlib.util
+from fedtrain.core.errors import UsageError
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,6 +29,11 @@ def read_nest(location: Location, template: Any) -> Any:
 
 
 def read_stored(location: Location) -> "Stored":
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UsageError(
+            f"{location} is a SavedModel, which only TensorFlow can read, and that is not "
+            "installed. In the fedtrain folder, run: pip install ."
+        )
     from fedtrain.compat.saved_models.graph import read_values
 
     folder = open_folder(location)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtrain.algorithms.aggregators.bounds import Clipping, Quantile, Zeroing
-from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.algorithms.method import Method
 from fedtrain.core.errors import UsageError
 
 # TFF's builder for each optimizer, and the arguments that it takes besides the rate.
@@ -16,24 +16,20 @@ _OPTIMIZERS = {
 }
 
 
-def build_learning_process(tff: Any, settings: TrainingSettings, model_fn: Any) -> Any:
+def build_learning_process(tff: Any, method: Method, model_fn: Any) -> Any:
     client, server = (
-        _optimizer(
-            tff,
-            getattr(settings, f"{side}_optimizer"),
-            getattr(settings, f"{side}_learning_rate"),
-            settings.arguments(side),
-        )
-        for side in ("client", "server")
+        _optimizer(tff, side.optimizer, side.learning_rate or 0.0, side.arguments)
+        for side in (method.client, method.server)
     )
+    name = method.flags()["algorithm"]
     algorithms = tff.learning.algorithms
-    aggregator = _aggregator(tff, settings)
-    if settings.algorithm == "fedsgd":
+    aggregator = _aggregator(tff, method)
+    if name == "fedsgd":
         return algorithms.build_fed_sgd(model_fn, server, model_aggregator=aggregator)
-    is_mime = settings.algorithm == "mime_lite"
+    is_mime = name == "mime_lite"
     build = algorithms.build_weighted_mime_lite if is_mime else algorithms.build_weighted_fed_avg
     weighting = tff.learning.ClientWeighting[
-        "UNIFORM" if settings.weighting == "uniform" else "NUM_EXAMPLES"
+        "UNIFORM" if method.weighting == "uniform" else "NUM_EXAMPLES"
     ]
     return build(model_fn, client, server, client_weighting=weighting, model_aggregator=aggregator)
 
@@ -49,53 +45,55 @@ def _optimizer(tff: Any, name: str, rate: float, arguments: Mapping[str, Any]) -
     return getattr(tff.learning.optimizers, builder)(float(rate), **renamed)
 
 
-def _aggregator(tff: Any, settings: TrainingSettings) -> Any:
+def _aggregator(tff: Any, method: Method) -> Any:
     def adaptive(quantile: Quantile, **scale: float) -> Any:
         return tff.aggregators.PrivateQuantileEstimationProcess.no_noise(
             quantile.initial, quantile.target, quantile.rate, **scale
         )
 
     factory = tff.aggregators.MeanFactory()
-    for stage in reversed(settings.aggregators[:-1]):
-        if stage == "clipping":
-            bound = settings.clipping_norm or adaptive(Clipping.quantile)
+    stages: Any = method.aggregator.stages
+    for stage in reversed(stages):
+        if isinstance(stage, Clipping):
+            bound = stage.norm or adaptive(Clipping.quantile)
             factory = tff.aggregators.clipping_factory(bound, factory)
         else:
-            bound = settings.zeroing_norm or adaptive(
+            bound = stage.norm or adaptive(
                 Zeroing.quantile, multiplier=2.0, increment=1.0
             )
             factory = tff.aggregators.zeroing_factory(bound, factory)
     return factory
 
 
-def refuse_what_tff_lacks(settings: TrainingSettings) -> None:
+def refuse_what_tff_lacks(method: Method) -> None:
     def refuse(flag: str, reason: str = "TFF does not have it") -> None:
         raise UsageError(
             f"--engine=tff cannot run {flag}: {reason}.\n"
             "Remove that flag, or use --engine=local in the default environment."
         )
 
+    flags = method.flags()
+    name = flags["algorithm"]
     unseeded = "TFF's randomness for it has no seed, so a resumed run would differ"
-    if settings.algorithm == "fedprox":
+    if name == "fedprox":
         refuse("--algorithm=fedprox", "TFF 0.87 gives the proximal term the wrong sign")
-    if settings.algorithm not in ("fedavg", "fedsgd", "mime_lite"):
-        refuse(f"--algorithm={settings.algorithm}")
-    if settings.aggregators[-1] != "mean":
-        refuse(f"--aggregator={settings.aggregator}")
-    if settings.is_private:
-        refuse("--dp_noise_multiplier", unseeded)
-    if settings.quantization_bits:
-        refuse("--quantization_bits", unseeded)
-    if settings.client_clip_norm:
+    if name not in ("fedavg", "fedsgd", "mime_lite"):
+        refuse(f"--algorithm={name}")
+    for link in method.aggregator.links:
+        if link.switched_on_by:
+            refuse(f"--{link.switched_on_by}", unseeded)
+    if not method.aggregator.combiner.is_weighted_mean:
+        refuse(method.combiner_flag)
+    if method.local_training.clip_norm:
         refuse("--client_clip_norm")
-    if settings.weighting == "tokens":
+    if method.weighting == "tokens":
         refuse("--client_weighting=tokens")
-    if settings.weighting == "uniform" and settings.algorithm == "fedsgd":
+    if method.weighting == "uniform" and name == "fedsgd":
         refuse("--client_weighting=uniform with fedsgd")
-    for side in ("client", "server"):
-        name = getattr(settings, f"{side}_optimizer")
+    for settings in (method.client, method.server):
+        side, name = settings.name, settings.optimizer
         if name not in _OPTIMIZERS:
             refuse(f"--{side}_optimizer={name}", f"it takes {', '.join(_OPTIMIZERS)}")
-        for argument, value in settings.arguments(side).items():
+        for argument, value in settings.arguments.items():
             if argument not in _OPTIMIZERS[name][1] and (argument, value) != ("nesterov", False):
                 refuse(f"--{side}_{name}_{argument}")

@@ -15,7 +15,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from fedtrain.backends import batching
+from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.tensorflow.internals import call_unchecked
+from fedtrain.data.clients import map_examples
+from fedtrain.models import keras_internals
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 
@@ -49,22 +52,22 @@ def variable_model(functional: Any) -> Any:
     )
 
 
-def steps_of(schedule: batching.Schedule) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns where each step starts and ends in the schedule's order, and its seed for dropout."""
-    ends = np.cumsum(schedule.batch_sizes)
-    seeds = [derive_seed(schedule.dropout_seed, step) for step in range(len(ends))]
-    return ends - schedule.batch_sizes, ends, np.array(seeds, np.int64)
+def steps_of(client: ClientBatches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns where each step starts and ends in the client's order, and its seed for dropout."""
+    ends = np.cumsum(client.sizes)
+    seeds = [derive_seed(client.dropout_seed, step) for step in range(len(ends))]
+    return ends - client.sizes, ends, np.array(seeds, np.int64)
 
 
-def dataset_of(schedule: batching.Schedule) -> Any:
+def dataset_of(client: ClientBatches) -> Any:
     """Returns the batches that the local engine would train on."""
 
     @tf.autograph.experimental.do_not_convert
     def batch(start: Any, end: Any, seed: Any) -> tuple[Any, ...]:
-        rows = tf.constant(schedule.order)[start:end]
-        return *batching.map_examples(lambda array: tf.gather(array, rows), schedule.examples), seed
+        rows = tf.constant(client.order)[start:end]
+        return *map_examples(lambda array: tf.gather(array, rows), client.examples), seed
 
-    return tf.data.Dataset.from_tensor_slices(steps_of(schedule)).map(batch)
+    return tf.data.Dataset.from_tensor_slices(steps_of(client)).map(batch)
 
 
 class _Traced:
@@ -107,11 +110,7 @@ def _finalizer(metric: Any) -> Callable[[list[Any]], Any]:
 def _seed_random_layers(model: Any, seed: Any) -> None:
     """Keras 2 draws dropout from a generator inside TFF's worker, which no checkpoint holds."""
     draws = itertools.count()
-    for layer in model.submodules:
-        generator = getattr(layer, "_random_generator", None)
-        if generator is not None:
-            generator._rng_type = generator.RNG_STATELESS
-            generator.make_seed_for_stateless_op = lambda: tf.stack([seed, next(draws)])
+    keras_internals.seed_keras_2_layers(model, lambda: tf.stack([seed, next(draws)]))
 
 
 class _Variables:
@@ -135,7 +134,7 @@ class _Variables:
 
         def call(*arguments: Any) -> Any:
             captures = [self._stand_in(tensor) for tensor in function.captured_inputs]
-            return function._call_flat(tf.nest.flatten(arguments), captures)
+            return call_unchecked(function, tf.nest.flatten(arguments), captures)
 
         return call
 

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.round import count_non_finite_round, drops_out
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.algorithms.work import ClientSetup
-from fedtrain.assembly.process import client_setup
-from fedtrain.backends import batching
-from fedtrain.backends.tensorflow import backend as runtime
-from fedtrain.compat.tff import support as tff_support
+from fedtrain.algorithms.round import count_non_finite_round
+from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.sampling import Cohort
+from fedtrain.backends import catalog as backends
+from fedtrain.backends.batching import ClientBatches
+from fedtrain.compat.tff import support
 from fedtrain.compat.tff.algorithms import build_learning_process, refuse_what_tff_lacks
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights, ServerState
@@ -30,15 +29,15 @@ _SLOTS = ("step", "accumulator", "preconditioner")  # The rest of a state is hyp
 
 
 def build_tff_process(
-    settings: TrainingSettings,
+    method: Method,
     model_fn: Callable[[], Any],
     clients: Sequence[Client],
     *,
     seed: int,
     workers: int | None = None,
 ) -> "TffProcess":
-    """Returns a process like `process.build_process`'s. `clients` give the shape of a batch."""
-    refuse_what_tff_lacks(settings)
+    """Returns a process like `FederatedProcess`. `clients` give the shape of a batch."""
+    refuse_what_tff_lacks(method)
     tff = start_tff()
     from fedtrain.compat.tff.model import tff_model_fn
 
@@ -53,20 +52,19 @@ def build_tff_process(
     sample = next((client for client in clients if client.num_examples), None)
     if sample is None:
         raise UsageError("No client has any examples.")
-    setup = client_setup(settings, model_fn, seed)
-    examples = batching.schedule(sample, setup, round_num=0).examples
-    learning_process = build_learning_process(tff, settings, tff_model_fn(model, *examples))
-    return TffProcess(learning_process, settings, setup, weights)
+    examples = ClientBatches.of(sample, method.local_training, seed, round_num=0).examples
+    learning_process = build_learning_process(tff, method, tff_model_fn(model, *examples))
+    return TffProcess(learning_process, method, seed, weights)
 
 
 def start_tff() -> Any:
     """Imports TFF quietly, with its workers tied to this process."""
-    tff_support.require_tff()
-    runtime.start_tensorflow()
+    support.require_tff()
+    backends.start("tensorflow")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tff = importlib.import_module("tensorflow_federated")
-    tff_support.tie_workers()
+    support.tie_workers()
     return tff
 
 
@@ -79,53 +77,45 @@ class TffProcess:
     """
 
     learning_process: Any
-    settings: TrainingSettings
-    setup: ClientSetup
+    method: Method
+    seed: int
     initial_weights: ModelWeights
 
     def __post_init__(self) -> None:
+        self._algorithm, self._aggregator = map(self.method.flags().get, ('algorithm', 'aggregator'))
         self._fresh = self.learning_process.initialize()
 
     def initialize(self) -> ServerState:
-        state = ServerState(self.initial_weights, None, seed=self.setup.seed)
+        state = ServerState(self.initial_weights, None, seed=self.seed)
         return self._take_from(self._fresh, state)
 
     def next(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, dict[str, Any]]:
         from fedtrain.compat.tff.model import dataset_of
 
         state = dataclasses.replace(state, round_num=state.round_num + 1)
-        sampled = [as_client(client, f"#{place}") for place, client in enumerate(cohort)]
-        present = [c for c in sampled if not drops_out(self.settings.client_dropout_rate, state, c)]
-        usable = [client for client in present if client.num_examples]
-        rates = {
-            side: self.settings.schedule(side)(state.round_num) for side in ("client", "server")
-        }
+        dropout_rate = self.method.round.client_dropout_rate
+        clients = Cohort.of(cohort, dropout_rate, state.seed, state.round_num)
+        usable = [client for client in clients.present if client.num_examples]
+        sides = self.method.client, self.method.server
+        rates = {side.name: side.rate(state.round_num) for side in sides}
         metrics: dict[str, Any] = {}
         if usable:
-            datasets = [
-                dataset_of(batching.schedule(c, self.setup, state.round_num)) for c in usable
-            ]
-            output = self.learning_process.next(self._tff_state(state, rates), datasets)
+            local = self.method.local_training
+            batches = [ClientBatches.of(c, local, self.seed, state.round_num) for c in usable]
+            output = self.learning_process.next(self._tff_state(state, rates), [*map(dataset_of, batches)])
             state, metrics = self._finish(state, output)
         return state, {
             **metrics,
-            "num_finished": len(usable),
-            "num_dropped": len(sampled) - len(present),
-            "num_empty": len(present) - len(usable),
+            **clients.attendance([client.id for client in usable], len(clients.present) - len(usable)),
             **{f"{side}_learning_rate": rate for side, rate in rates.items()},
-            "sampled_clients": [client.id for client in sampled],
-            "finished_clients": [client.id for client in usable],
         }
-
-    def close(self) -> None:
-        """TFF's worker serves the whole Python process, and ends with it."""
 
     def _finish(self, state: ServerState, output: Any) -> tuple[ServerState, dict[str, Any]]:
         metrics = dict(_leaves(output.metrics))
         new = self._take_from(output.state, state)
         trainable = output.state.global_model_weights.trainable
         if metrics["update_non_finite"] or not all(np.isfinite(w).all() for w in trainable):
-            limit = self.settings.max_non_finite_rounds
+            limit = self.method.round.max_non_finite_rounds
             count = count_non_finite_round(state, limit, "TFF's round")
             return dataclasses.replace(state, non_finite_rounds=count), {"update_non_finite": 1}
         model = state.model._replace(trainable=_renamed(trainable, state.model.trainable))
@@ -134,12 +124,12 @@ class TffProcess:
     def _take_from(self, tff_state: Any, state: ServerState) -> ServerState:
         import tree  # TFF depends on it.
 
-        is_mime = self.settings.algorithm == "mime_lite"
+        is_mime = self._algorithm == "mime_lite"
         return dataclasses.replace(
             state,
             optimizer_state=_slots(tff_state.finalizer),
             algorithm_state=_slots(tff_state.client_work[0]) if is_mime else None,
-            aggregator_state={self.settings.aggregator: tree.flatten(tff_state.aggregator)},
+            aggregator_state={self._aggregator: tree.flatten(tff_state.aggregator)},
         )
 
     def _tff_state(self, state: ServerState, rates: Mapping[str, float]) -> Any:
@@ -147,12 +137,12 @@ class TffProcess:
 
         fresh = self._fresh
         client_work = fresh.client_work
-        if self.settings.algorithm == "mime_lite":
+        if self._algorithm == "mime_lite":
             optimizer = _optimizer_state(client_work[0], state.algorithm_state, rates["client"])
             client_work = (optimizer, client_work[1])
-        elif self.settings.algorithm == "fedavg":
+        elif self._algorithm == "fedavg":
             client_work = _optimizer_state(client_work, {}, rates["client"])
-        saved = state.aggregator_state.get(self.settings.aggregator, tree.flatten(fresh.aggregator))
+        saved = state.aggregator_state.get(self._aggregator, tree.flatten(fresh.aggregator))
         return fresh._replace(
             global_model_weights=type(fresh.global_model_weights)(
                 *(list(part.values()) for part in state.model)

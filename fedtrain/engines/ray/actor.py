@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 import ray
 
-from fedtrain.algorithms.work import RoundWork
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.core.errors import FedtrainError, UsageError
-from fedtrain.data.clients import Client
-from fedtrain.engine.partial import Partial
-from fedtrain.engines.ray import examples as ray_examples
-from fedtrain.engines.ray.cluster import cores_per_worker
-from fedtrain.engines.ray.shipping import Parcel
+from fedtrain.data.clients import Client, map_examples
+
+from fedtrain.engines.ray import examples
+from fedtrain.backends import catalog
+from fedtrain.backends.protocol import Backend
+from fedtrain.engines.ray.shipping import PackedSetup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,21 +42,32 @@ class Sample:
             raise UsageError(f"its copy of the client {client.id!r} differs from this machine's.")
 
 
+@dataclasses.dataclass(frozen=True)
+class DriverBackend:
+    """The driver's backend, as far as a worker needs to know it to round the same way."""
+
+    name: str
+    kernel_threads: int
+    variables: Mapping[str, str]
+    description: Mapping[str, str]
+
+    @classmethod
+    def of(cls, backend: Backend) -> "DriverBackend":
+        return cls(backend.name, backend.kernel_threads or 1, backend.variables, backend.describe())
+
+
 class ClientActor:
-    """Keeps a `Worker`, and so its compiled model, for as long as the run or the node lasts."""
+    """Keeps a `Trainer`, and so its compiled model, for as long as the run or the node lasts."""
 
-    def start(self, parcel: Parcel, sample: Sample, driver: Mapping[str, str]) -> dict[str, str]:
-        """Sets TensorFlow up as the driver's is. Both sides are `runtime.describe()`."""
-        if driver["onednn"] != "default":
-            os.environ["TF_ENABLE_ONEDNN_OPTS"] = driver["onednn"]
+    def start(self, setup: PackedSetup, sample: Sample, driver: DriverBackend) -> dict[str, str]:
+        """Sets the backend up as the driver's is, and returns its description."""
+        os.environ.update(driver.variables)
         try:
-            runtime.start_tensorflow(cores_per_worker(driver), workers=1)
-            from fedtrain.backends.tensorflow.trainer import Worker
-
+            backend = catalog.start(driver.name, driver.kernel_threads, workers=1)
             # Actors are killed, not stopped, so their files go where Ray's own leftovers are.
             leftovers = ray.get_runtime_context().get_temp_dir()
             folder = tempfile.mkdtemp(prefix="fedtrain-", dir=leftovers)
-            self._worker = Worker(parcel.unpack(Path(folder)))
+            self._trainer = backend.trainer(setup.unpack(Path(folder)))
         except (FedtrainError, ImportError, OSError) as error:
             raise UsageError(
                 f"A Ray worker on {socket.gethostname()} cannot build the model: {error}\n"
@@ -66,24 +77,24 @@ class ClientActor:
             ) from error
         with _blaming_the_nodes_data():
             sample.check()
-        self._work: tuple[int, RoundWork] | None = None
-        return runtime.describe()
+        self._work: tuple[int, ClientWork] | None = None
+        return backend.describe()
 
     def run_block(
         self,
         serial: int,
-        work: RoundWork,
+        work: ClientWork,
         clients: Sequence[Client],
-        inputs: Mapping[str, Any],
+        states: Mapping[str, Any],
         *arrays: np.ndarray,
-    ) -> Partial:
+    ) -> ClientResults:
         """`serial` numbers the driver's rounds, and `arrays` hold the clients' examples."""
-        # The worker converts weights once for each `work` object, and Ray makes one for each call.
+        # The trainer converts weights once for each `work` object, and Ray makes one for each call.
         if self._work is None or self._work[0] != serial:
             self._work = serial, work
-        clients = ray_examples.attach(clients, arrays)
+        clients = examples.attach(clients, arrays)
         try:
-            return self._worker.run_block(self._work[1], clients, inputs)
+            return self._trainer.run_block(self._work[1], clients, states)
         except (FedtrainError, OSError):
             with _blaming_the_nodes_data():  # If it is the data, say on which node.
                 for client in clients:
@@ -106,8 +117,10 @@ def _blaming_the_nodes_data() -> Iterator[None]:
 
 
 def _digest(client: Client) -> bytes:
-    x, y = client.load()
     digest = hashlib.blake2b()
-    for array in (*(x.values() if isinstance(x, dict) else [x]), y):
+
+    def add(array: np.ndarray) -> None:
         digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+
+    map_examples(add, client.load())
     return digest.digest()

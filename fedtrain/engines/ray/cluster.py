@@ -1,5 +1,6 @@
 """Starts Ray on this machine, or joins a cluster without hanging on one that is not there."""
 
+from fedtrain.core.machine import usable_cores
 import contextlib
 import logging
 import os
@@ -11,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from fedtrain.backends.tensorflow import backend as runtime
 from fedtrain.core.errors import FedtrainError, UsageError
 
 _log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def connect(address: str | None, cpus: int | None = None) -> Iterator[Any]:
         return
     if address is None:
         _log.info("Starting Ray on this machine")
-        cpus = cpus or runtime.usable_cores()
+        cpus = cpus or usable_cores()
         try:
             ray.init("local", num_cpus=cpus, include_dashboard=False, **_QUIET)
         except Exception as error:
@@ -56,11 +56,6 @@ def connect(address: str | None, cpus: int | None = None) -> Iterator[Any]:
         yield ray
     finally:
         ray.shutdown()
-
-
-def cores_per_worker(description: Mapping[str, str]) -> int:
-    """`description` is the driver's `runtime.describe()`."""
-    return int(description["kernel_threads"]) or 1
 
 
 def _join(ray: Any, address: str) -> None:

@@ -1,8 +1,10 @@
 """One round on Ray: deals blocks to actors, deals again those that are lost, and sums in order.
 
-Nothing that is done for each block takes longer with more actors.
+The driver's work on one block does not grow with the number of actors, so that it can keep many busy.
 """
 
+import dataclasses
+from fedtrain.algorithms.work import ClientResults
 import collections
 import copy
 import heapq
@@ -15,7 +17,7 @@ from typing import Any
 
 from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import Client
-from fedtrain.engine.partial import Partial
+
 from fedtrain.engines.ray.pool import POLL_SECS, Actor, ActorPool, WorkerLostError, result_of
 
 _log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ _MOST_LOSSES_OF_A_BLOCK = 4
 
 
 class RayRound:
-    """`send(actor, block)` starts a block on an actor and returns the future of its `Partial`."""
+    """`send(actor, block)` starts a block on an actor and returns the future of its `ClientResults`."""
 
     def __init__(
         self,
@@ -40,14 +42,14 @@ class RayRound:
         # The actors that hold no block, one and two. Dicts serve as ordered sets.
         self._holding: tuple[dict[Actor, None], ...] = ({}, {}, {})
         self._answers: queue.SimpleQueue[tuple[Actor, int, Future[Any]]] = queue.SimpleQueue()
-        self._finished: dict[int, Partial] = {}
+        self._finished: dict[int, ClientResults] = {}
         self._num_added = 0
         self._losses: collections.Counter[int] = collections.Counter()
         for actor in pool.ready:
             self._hold(actor, [])
 
-    def run(self) -> Partial:
-        total = Partial()
+    def run(self) -> ClientResults:
+        total = ClientResults()
         next_refresh = 0.0
         while self._num_added < len(self._blocks):
             if time.monotonic() >= next_refresh:
@@ -56,7 +58,7 @@ class RayRound:
                 next_refresh = time.monotonic() + POLL_SECS
             self._deal()
             if self._num_added in self._finished:
-                total.add(_owning_what_outlasts_the_sum(self._finished.pop(self._num_added)))
+                total.add(_copied_out_of_the_store(self._finished.pop(self._num_added)))
                 self._num_added += 1
             else:
                 self._collect()
@@ -117,7 +119,7 @@ class RayRound:
         return indices
 
 
-def _owning_what_outlasts_the_sum(block: Partial) -> Partial:
+def _copied_out_of_the_store(block: ClientResults) -> ClientResults:
     """Arrays from Ray point into its store: they would pin it, and dangle once Ray has stopped."""
-    block.kept, block.blank_example = copy.deepcopy((block.kept, block.blank_example))
-    return block
+    kept = ('each_delta', 'client_states', 'blank_example')
+    return dataclasses.replace(block, **{name: copy.deepcopy(getattr(block, name)) for name in kept})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from fedtrain.data.clients import Client
+from fedtrain.data.clients import Client, map_examples
 from fedtrain.data.prepared import CompactClient
 
 # Of the smallest node's object store. A node that had to evict the data would fetch it all again.
@@ -75,9 +75,5 @@ def _map_arrays(function: Callable[[Any], Any], client: Client) -> Client:
     # A user's own arrays could change between rounds, so only ours are stored.
     if not isinstance(client, CompactClient):
         return client
-    x, y = client.x, client.y
-    return dataclasses.replace(
-        client,
-        x={name: function(x[name]) for name in x} if isinstance(x, dict) else function(x),
-        y=None if y is None else function(y),
-    )
+    x, y = map_examples(function, (client.x, client.y))
+    return dataclasses.replace(client, x=x, y=y)

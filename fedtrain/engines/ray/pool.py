@@ -8,11 +8,9 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from fedtrain.backends.tensorflow import backend as runtime
 from fedtrain.core.errors import FedtrainError
-from fedtrain.engines.ray.actor import ClientActor, Sample
-from fedtrain.engines.ray.cluster import cores_per_worker
-from fedtrain.engines.ray.shipping import Parcel
+from fedtrain.engines.ray.actor import ClientActor, DriverBackend, Sample
+from fedtrain.engines.ray.shipping import PackedSetup
 
 _log = logging.getLogger(__name__)
 
@@ -48,13 +46,13 @@ def result_of(future: Future[Any]) -> Any:
 class ActorPool:
     """`ready` holds the actors that can take work."""
 
-    def __init__(self, parcel: Parcel, sample: Sample, workers: int | None) -> None:
+    def __init__(self, setup: PackedSetup, sample: Sample, driver: DriverBackend, workers: int | None) -> None:
         self.ready: list[Actor] = []
         self._starting: dict[Future[Any], Actor] = {}
-        self._luggage = ray.put(parcel), ray.put(sample)
+        self._start_arguments = ray.put(setup), ray.put(sample), driver
         self._workers = workers
-        self._driver = runtime.describe()
-        self._needs = {"CPU": cores_per_worker(self._driver)}
+        self._driver = driver.description
+        self._needs = {"CPU": driver.kernel_threads}
         if ray.cluster_resources().get("GPU"):
             self._needs["GPU"] = 1
         self._actor_class: Any = ray.remote(
@@ -74,7 +72,7 @@ class ActorPool:
         # Actors beyond the cluster's room wait for it, which tells an autoscaler to add nodes.
         while len(self.ready) + len(self._starting) < wanted:
             actor = self._actor_class.remote()
-            self._starting[actor.start.remote(*self._luggage, self._driver).future()] = actor
+            self._starting[actor.start.remote(*self._start_arguments).future()] = actor
         if self.ready:
             self._reported_at = time.monotonic()
         elif time.monotonic() > self._reported_at + _REPORT_WAITING_EVERY_SECS:
@@ -109,7 +107,7 @@ class ActorPool:
             if not self.ready and self._failed_starts >= _FAILED_STARTS_PER_ACTOR * wanted:
                 raise FedtrainError(
                     "Ray's workers keep dying as they start. Every node needs the same fedtrain "
-                    f"as this machine, and memory for TensorFlow. Ray says: {error}"
+                    f"as this machine, and memory for the backend. Ray says: {error}"
                 ) from error
             return
         self._failed_starts = 0

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from ray import cloudpickle
 
-from fedtrain.algorithms.work import ClientSetup
+from fedtrain.backends.trainer import ClientSetup
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.models import catalog
@@ -21,7 +21,7 @@ _NEVER_SENT = {"fedtrain", "__main__", *sys.stdlib_module_names}  # `__main__` i
 
 
 @dataclasses.dataclass(frozen=True)
-class Parcel:
+class PackedSetup:
     """Ray's own `runtime_env` would upload whole folders, with the data and runs in them."""
 
     files: dict[str, bytes]  # By relative path.
@@ -29,7 +29,7 @@ class Parcel:
     working_folder: str = dataclasses.field(default_factory=os.getcwd)
 
     @classmethod
-    def pack(cls, setup: ClientSetup) -> "Parcel":
+    def pack(cls, setup: ClientSetup) -> "PackedSetup":
         """Call it after building the model, which imports all the code that it needs."""
         files = {}
         builder: object = setup.model_fn

@@ -5,16 +5,16 @@ from typing import Any
 
 import keras
 
-from fedtrain.backends.tensorflow import backend as runtime
+from fedtrain.backends.tensorflow import graphs
 from fedtrain.backends.tensorflow.kernels import images, lstm
-from fedtrain.models.building import is_keras_2
+from fedtrain.models.keras_internals import all_layers, is_keras_2
 
 
 def accelerate(model: Any) -> None:
     """Swaps the faster code into a private copy of a model. Subclassed layers keep their own."""
-    if is_keras_2() or runtime.has_gpu():
+    if is_keras_2() or graphs.has_gpu():
         return
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if layer.compute_dtype != "float32":
             continue
         if type(layer) is keras.layers.LSTM and lstm.covers(layer):

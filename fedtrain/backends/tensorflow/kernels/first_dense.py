@@ -1,4 +1,4 @@
-"""Plain SGD on a first Dense layer, several steps to one pass over its kernel.
+"""Plain SGD on a first Dense layer, with one pass over its kernel for a group of steps.
 
 A small batch spends its time reading and writing the kernel, not multiplying. But the layer's
 inputs X do not depend on the weights, and its SGD steps add up to `X.T @ changes`, where a row of
@@ -6,112 +6,197 @@ inputs X do not depend on the weights, and its SGD steps add up to `X.T @ change
 
     x @ kernel_now = x @ kernel_before + (x @ X.T) @ changes
 
-and a window of steps needs three large products in place of two small ones and a sum each.
+and a group of steps needs three large products in place of two small ones and a sum each.
 """
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from fedtrain.algorithms.work import Tensors
-from fedtrain.backends.pure_model import PureModel
-from fedtrain.backends.steps import Progress
-from fedtrain.backends.tensorflow import graphs
+from fedtrain.backends.client import TrainingTotals
+from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
+from fedtrain.backends.tensorflow import graphs, internals, xla_rule
+from fedtrain.backends.tensorflow.block import (
+    BlockData,
+    BlockFunction,
+    StackedBatches,
+    at,
+    gather,
+    round_up,
+)
+from fedtrain.backends.trainer import MOST_CLIENTS
+from fedtrain.core.state import Arrays
+from fedtrain.models import keras_internals
 
-_MOST_ROWS = 64  # In a window. `X @ X.T` grows with its square.
-_FEWEST_INPUTS = 2 * _MOST_ROWS  # A smaller kernel is no dearer than the window's own products.
+_MOST_ROWS = 64  # In a group of steps. `X @ X.T` grows with its square.
+_FEWEST_INPUTS = 2 * _MOST_ROWS  # A smaller kernel is no dearer than the group's own products.
 _FIXED_LAYERS = (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Rescaling)
 
 
-class FirstDense:
-    """The Dense layer that reads a model's input. Use `find`."""
+class FirstDenseBlockFunction(BlockFunction):
+    """Gives what a `BlockFunction` does, within rounding. Use `find`."""
 
-    def __init__(self, model: PureModel, before: list[Any], layer: Any, batch_size: int) -> None:
+    def __init__(self, steps: LocalSteps, before: list[Any], layer: Any) -> None:
+        super().__init__(steps)
         self._before, self._layer = before, layer
-        self._position = next(i for i, v in enumerate(model.trainable) if v is layer.kernel)
-        # Stands in the kernel's place and is added to the product, so SGD turns zeros into changes.
-        self._probe = keras.Variable("zeros", (batch_size, layer.units), "float32")
-        self.model = copy.copy(model)
-        self.model.trainable = self.with_slot(model.trainable, self._probe)
-        self.window_steps = 1 << (_MOST_ROWS // batch_size).bit_length() - 1
+        size, trainable = steps.setup.local.batch_size, steps.model.trainable
+        self._group_length = 1 << (_MOST_ROWS // size).bit_length() - 1
+        self._position = next(i for i, variable in enumerate(trainable) if variable is layer.kernel)
+        # It takes the kernel's place among the weights, and is added to the layer's product.
+        # Each step starts it at zero, so SGD leaves that step's `changes` in it.
+        self._offset = keras.Variable("zeros", (size, layer.units), "float32")
+        model = copy.copy(steps.model)
+        model.trainable = self._with_kernel(trainable, self._offset)
+        self._offset_steps = dataclasses.replace(steps, model=model)
 
     @classmethod
-    def find(cls, model: PureModel, batch_size: int) -> "FirstDense | None":
-        """Takes a model of stock layers, and returns None unless the method is exact and faster."""
-        chain = _chain_from_input(model.model)
+    def find(cls, steps: LocalSteps) -> "FirstDenseBlockFunction | None":
+        """Returns None unless the method is exact and faster."""
+        model, size = steps.model.model, steps.setup.local.batch_size
+        if not steps.is_plain_sgd or not xla_rule.uses_xla(model, size):
+            return None
+        chain = _chain_from_input(model)
         first = next((i for i, layer in enumerate(chain) if type(layer) not in _FIXED_LAYERS), 0)
         if not chain or type(chain[first]) is not keras.layers.Dense:
             return None
         layer = chain[first]
         applies = (
-            2 * batch_size <= _MOST_ROWS
+            2 * size <= _MOST_ROWS
             and len(layer.input.shape) == 2
             and layer.input.shape[1] >= _FEWEST_INPUTS
             and layer.dtype_policy.name == "float32"
-            and any(variable is layer.kernel for variable in model.trainable)
+            and any(variable is layer.kernel for variable in steps.model.trainable)
             and not (layer.kernel.regularizer or layer.kernel.constraint)
+            and not _is_an_argument(layer.kernel, model)
         )
-        return cls(model, chain[:first], layer, batch_size) if applies else None
+        return cls(steps, chain[:first], layer) if applies else None
 
-    def inputs(self, x: Any) -> tf.Tensor:
-        """Returns what the layer reads, given the model's inputs."""
-        x = tf.cast(tf.nest.flatten(x)[0], tf.float32)
-        for layer in self._before:
-            x = layer(x)
-        return x
+    def _graph_code_for(self, data: BlockData) -> Callable[..., TrainingTotals]:
+        are_many_and_small = (
+            MOST_CLIENTS // 2 <= len(data.weights) <= MOST_CLIENTS
+            and data.num_xla_steps.sum() == data.client_starts[-1]
+            and data.num_xla_steps.max() <= self._group_length
+        )
+        return self._train_small_clients if are_many_and_small else self._train_block
 
-    def slot(self, trainable: Tensors) -> Any:
-        """Returns what stands in the kernel's place."""
-        return trainable[self._position]
+    def _run_steps(
+        self, message: ServerMessage, local: LocalState, batches: StackedBatches, num_steps: tf.Tensor
+    ) -> LocalState:
+        length = tf.minimum(self._group_length, tf.size(batches.num_rows))
+        groups = tf.nest.map_structure(
+            lambda array: tf.reshape(array, [-1, length, *array.shape[1:]]), batches
+        )
 
-    def with_slot(self, trainable: Tensors, value: Any = None) -> Tensors:
-        """Puts a value in the kernel's place; by default the zeros that a step starts from."""
-        value = tf.zeros(self._probe.shape) if value is None else value
-        return [*trainable[: self._position], value, *trainable[self._position + 1 :]]
+        def group(index: tf.Tensor, local: LocalState) -> LocalState:
+            batches = at(groups, index)
+            x, kernel = self._inputs(batches), local.trainable[self._position]
+            count = tf.minimum(length, num_steps - index * length)
+            local, changes = self._run_group(message, batches, x, x @ kernel, count, local)
+            kernel += self._change_of_kernel(x, changes)
+            return local._replace(trainable=self._with_kernel(local.trainable, kernel))
 
-    def run_window(
+        return graphs.repeat(group, 0, -(-num_steps // length), local)
+
+    def _train_small_clients(self, message: ServerMessage, data: BlockData) -> TrainingTotals:
+        """For a block of clients whose steps each fit in one group."""
+        count = tf.size(data.weights)
+        clients = tf.minimum(tf.range(MOST_CLIENTS), count - 1)
+        per_client = data.client_starts, data.num_xla_steps, data.dropout_keys, data.weights
+        firsts, num_steps, keys, weights = gather(per_client, clients)
+        lengths = [2**power for power in range(1, self._group_length.bit_length())]
+        steps = tf.range(round_up(tf.reduce_max(num_steps), lengths))
+        steps = firsts[:, None] + tf.minimum(steps, num_steps[:, None] - 1)
+        run = graphs.xla_function(self._run_small_clients)
+        return run(message, self._stack_batches(data, steps), num_steps, keys, weights, count)
+
+    def _run_small_clients(
         self,
-        step: Callable[[tf.Tensor, Progress], Progress],
+        message: ServerMessage,
+        batches: StackedBatches,
+        num_steps: tf.Tensor,
+        dropout_keys: tf.Tensor,
+        weights: tf.Tensor,
+        count: tf.Tensor,
+    ) -> TrainingTotals:
+        """Every client starts from the server's kernel, so none needs a copy of it.
+
+        One product gives all their first outputs, and another the sum of their kernels' changes.
+        """
+        x, kernel = self._inputs(batches), message.trainable[self._position]
+        inputs = tf.reshape(x, [MOST_CLIENTS, -1, x.shape[-1]])
+        products = tf.reshape(x @ kernel, [MOST_CLIENTS, -1, kernel.shape[-1]])
+        message = message._replace(trainable=self._with_kernel(message.trainable))
+
+        def client(index: tf.Tensor, so_far: tuple[TrainingTotals, tf.Tensor]) -> Any:
+            totals, all_changes = so_far
+            local = self._steps.start(message, dropout_keys[index])
+            local, changes = self._run_group(
+                message, at(batches, index), inputs[index], products[index], num_steps[index], local
+            )
+            return (
+                self._add_client(totals, message, local, weights[index]),
+                internals.with_row(all_changes, index, weights[index] * changes),
+            )
+
+        start = self._no_totals(message), tf.zeros_like(products)
+        totals, changes = graphs.repeat(client, 0, count, start)
+        return totals._replace(delta=self._with_kernel(totals.delta, self._change_of_kernel(x, changes)))
+
+    def _run_group(
+        self,
+        message: ServerMessage,
+        batches: StackedBatches,
         inputs: tf.Tensor,
         products: tf.Tensor,
         num_steps: tf.Tensor,
-        progress: Progress,
-    ) -> tuple[Progress, tf.Tensor]:
-        """Applies `step(index, progress)`, which must train `self.model`, to each batch in turn.
-
-        `products` is `inputs @ kernel`. Returns the progress without its kernel, and the changes.
-        """
-        size, units = self._probe.shape
+        local: LocalState,
+    ) -> tuple[LocalState, tf.Tensor]:
+        """`products` is `inputs @ kernel`. Returns the state without its kernel, and the changes."""
+        size, units = self._offset.shape
         products = tf.reshape(products, [-1, size, units])
         overlaps = tf.matmul(inputs, inputs, transpose_b=True)
         overlaps = tf.reshape(overlaps, [-1, size, tf.shape(inputs)[0]])
 
-        def emptied(progress: Progress) -> Progress:
-            return progress._replace(trainable=self.with_slot(progress.trainable))
+        def without_kernel(local: LocalState) -> LocalState:
+            return local._replace(trainable=self._with_kernel(local.trainable))
 
-        def advance(index: tf.Tensor, so_far: tuple[Progress, tf.Tensor]) -> Any:
-            progress, changes = so_far
+        def step(index: tf.Tensor, so_far: tuple[LocalState, tf.Tensor]) -> Any:
+            local, changes = so_far
             product = products[index] + overlaps[index] @ tf.reshape(changes, [-1, units])
             with self._product_given(product):
-                progress = step(index, emptied(progress))
-            return emptied(progress), graphs.with_row(changes, index, self.slot(progress.trainable))
+                local = self._step(self._offset_steps, message, batches, index, without_kernel(local))
+            changes = internals.with_row(changes, index, local.trainable[self._position])
+            return without_kernel(local), changes
 
-        start = emptied(progress), tf.zeros_like(products)
-        progress, changes = graphs.repeat(advance, 0, num_steps, start)
-        return progress, tf.reshape(changes, [-1, units])
+        start = without_kernel(local), tf.zeros_like(products)
+        local, changes = graphs.repeat(step, 0, num_steps, start)
+        return local, tf.reshape(changes, [-1, units])
 
-    def change_of_kernel(self, inputs: tf.Tensor, changes: tf.Tensor) -> tf.Tensor:
+    def _inputs(self, batches: StackedBatches) -> tf.Tensor:
+        """Returns what the layer reads."""
+        x = tf.cast(tf.nest.flatten(self._shaped(batches.examples)[0])[0], tf.float32)
+        for layer in self._before:
+            x = layer(x)
+        return x
+
+    def _with_kernel(self, trainable: Arrays, value: Any = None) -> Arrays:
+        """Puts a value in the kernel's place; by default the zeros that the offset starts from."""
+        value = tf.zeros(self._offset.shape) if value is None else value
+        return [*trainable[: self._position], value, *trainable[self._position + 1 :]]
+
+    def _change_of_kernel(self, inputs: tf.Tensor, changes: tf.Tensor) -> tf.Tensor:
         return tf.matmul(inputs, tf.reshape(changes, [-1, self._layer.units]), transpose_a=True)
 
     @contextlib.contextmanager
     def _product_given(self, product: tf.Tensor) -> Iterator[None]:
         layer = self._layer
         bias = layer.bias if layer.use_bias else 0.0
-        vars(layer)["call"] = lambda *_, **__: layer.activation(product + self._probe + bias)
+        vars(layer)["call"] = lambda *_, **__: layer.activation(product + self._offset + bias)
         try:
             yield
         finally:
@@ -120,20 +205,30 @@ class FirstDense:
 
 def _chain_from_input(model: Any) -> list[Any]:
     """Returns the leading layers that each run once, on nothing but the output of the last."""
-    graph = getattr(model, "_functional", model)
-    if len(getattr(graph, "inputs", ())) != 1:
+    nodes = keras_internals.graph_nodes(model)
+    if not nodes or len(model.inputs) != 1:
         return []
-    depths = sorted(graph._nodes_by_depth, reverse=True)
-    nodes = [node for depth in depths for node in graph._nodes_by_depth[depth]]
     operations = [node.operation for node in nodes]
-    everywhere = [
-        inner for layer in model.layers for inner in layer._flatten_layers(include_self=False)
+    nested = [
+        inner
+        for layer in model.layers
+        for inner in keras_internals.all_layers(layer, include_self=False)
     ]
-    chain, tensor = [], graph.inputs[0]
+    chain, tensor = [], model.inputs[0]
     for node in nodes[1:]:
         reads_last = len(node.input_tensors) == 1 and node.input_tensors[0] is tensor
-        if not reads_last or (operations + everywhere).count(node.operation) > 1:
+        if not reads_last or (operations + nested).count(node.operation) > 1:
             break
         chain.append(node.operation)
         tensor = node.outputs[0]
     return chain
+
+
+def _is_an_argument(variable: Any, model: Any) -> bool:
+    """Whether an operation of `keras.ops` reads the variable, as in a tied decoder."""
+    return any(
+        argument is variable
+        for layer in keras_internals.all_layers(model)
+        for node in keras_internals.graph_nodes(layer) or ()
+        for argument in keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
+    )

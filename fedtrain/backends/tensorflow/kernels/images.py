@@ -1,12 +1,14 @@
 """Convolution and max pooling with fewer passes over the feature maps."""
 
+from fedtrain.backends.tensorflow.internals import is_in_xla
+from fedtrain.models.keras_internals import num_calls
 import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from fedtrain.backends.tensorflow.graphs import is_in_xla, leading, num_rows, pad_rows, xla_function
+from fedtrain.backends.tensorflow.graphs import leading, num_rows, pad_rows, xla_function
 from fedtrain.backends.tensorflow.kernels import winograd
 
 _LARGEST_WINDOW = 16  # Each place in the window adds code to compile.
@@ -15,7 +17,7 @@ _LARGEST_PATCH = 32  # Values under the kernel. Each is a copy of the image.
 
 def is_fast_in_xla(layer: Any) -> bool:
     """Whether this is a convolution or pooling for which XLA's own, slow code is not needed."""
-    if len(layer._inbound_nodes) != 1 or layer.compute_dtype != "float32":
+    if num_calls(layer) != 1 or layer.compute_dtype != "float32":
         return False
     if type(layer) is keras.layers.MaxPooling2D:
         return covers_pooling(layer) and _tiles_exactly(layer, layer.input.shape)

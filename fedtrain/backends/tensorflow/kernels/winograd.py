@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.algorithms.work import Tensors
+from fedtrain.core.state import Arrays
 from fedtrain.backends.tensorflow.graphs import leading, num_rows, pad_rows, xla_function
 
 _TILE, _STRIDE = 6, 4
@@ -95,7 +95,7 @@ def _backward(tiles: tf.Tensor, filters: tf.Tensor, d_outputs: tf.Tensor) -> Any
     return d_images[:, : height + 2, : width + 2], _on_both_axes(_KERNEL.T, d_filters)
 
 
-def _mix(matrix: np.ndarray, tensors: Tensors) -> Tensors:
+def _mix(matrix: np.ndarray, tensors: Arrays) -> Arrays:
     """A matrix product as sums without the zeros, which XLA makes one pass over memory."""
     return [
         functools.reduce(operator.add, (c * t for c, t in zip(row, tensors, strict=True) if c))
@@ -109,14 +109,14 @@ def _on_both_axes(matrix: np.ndarray, tensor: tf.Tensor) -> tf.Tensor:
     return tf.stack(_mix(matrix, tf.unstack(half_done, axis=1)))
 
 
-def _cut(tensor: tf.Tensor, axis: int) -> Tensors:
+def _cut(tensor: tf.Tensor, axis: int) -> Arrays:
     """Returns, for each place along a tile, its values in all the tiles of that axis."""
     span = tensor.shape[axis] - _TILE + 1
     before = (slice(None),) * axis
     return [tensor[(*before, slice(place, place + span, _STRIDE))] for place in range(_TILE)]
 
 
-def _overlap(places: Tensors, axis: int) -> tf.Tensor:
+def _overlap(places: Arrays, axis: int) -> tf.Tensor:
     """The gradient of `_cut`, with two zeros more at the end."""
 
     def shifted(place: int) -> tf.Tensor:

@@ -2,20 +2,21 @@
 
 from typing import Any, cast
 
-import numpy as np
-
-from fedtrain.algorithms.fedavg import ClientUpdate, FedAvg, Participant
+from fedtrain.algorithms.contract import ClientUpdate, Participant, traceable
+from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.core.state import Arrays
-
-GRADIENT_NORMS = "gradient_norms"
+from fedtrain.optimizers.flars import GRADIENT_NORMS
 
 
 class FlarsClients(FedAvg):
     """Clients train as usual, but send the means of their steps' gradients and gradient norms."""
 
+    sends_extras = True
+
+    @traceable
     def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:
         training = client.train(track_gradients=True)
         return ClientUpdate(
             [-gradient for gradient in cast(Arrays, training.mean_gradient)],
-            {GRADIENT_NORMS: [np.asarray(training.mean_gradient_norms)]},
+            {GRADIENT_NORMS: [training.mean_gradient_norms]},
         )

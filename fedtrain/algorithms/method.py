@@ -1,0 +1,100 @@
+"""A federated method: the parts that a round uses, and whether they meet each other's needs."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fedtrain.algorithms.aggregators.base import require_population
+from fedtrain.algorithms.aggregators.chain import Chain
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.settings import LocalTraining, RoundSettings
+from fedtrain.algorithms.work import refuse_extras
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import values_of
+from fedtrain.data.clients import Task
+from fedtrain.optimizers.rules import SGD, Optimizer
+from fedtrain.optimizers.settings import ClientOptimizerSettings, ServerOptimizerSettings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """`catalog.choose_method` makes one from flags."""
+
+    round: RoundSettings
+    local_training: LocalTraining
+    client: ClientOptimizerSettings
+    server: ServerOptimizerSettings
+    client_optimizer: Optimizer
+    server_optimizer: Optimizer
+    algorithm: FedAvg
+    aggregator: Chain
+    # The flags that chose those last two, as messages quote them.
+    algorithm_flag: str
+    combiner_flag: str
+    other_flags: Mapping[str, Any]  # Their names and their own settings, chosen or not.
+
+    def __post_init__(self) -> None:
+        self._check_local_steps()
+        if self.algorithm.sends_extras and self.aggregator.combiner.is_defence:
+            raise refuse_extras(self.algorithm_flag, self.combiner_flag)
+        if self._uniform_because_of and self.weighting != "uniform":
+            raise UsageError(
+                f"{self._uniform_because_of} counts every client the same. "
+                f"Remove --client_weighting={self.weighting}, or set it to uniform."
+            )
+        for link in self.aggregator.links:
+            link.check_cohort(self.round.clients_per_round)
+
+    @property
+    def weighting(self) -> str:
+        default = "uniform" if self._uniform_because_of else "examples"
+        return self.round.client_weighting or default
+
+    def flags(self) -> dict[str, Any]:
+        """Returns every setting, with the defaults that depend on others filled in."""
+        shared = values_of(self.round, self.local_training, self.client, self.server)
+        return {**shared, "client_weighting": self.weighting, **self.other_flags}
+
+    def check_task(self, task: Task) -> None:
+        if self.weighting == "tokens" and task.kind != "next_token":
+            raise UsageError(
+                f"--client_weighting=tokens is for text, and this data poses a {task.kind} task. "
+                "Use examples or uniform."
+            )
+
+    def check_before_training(self, population_size: int | None) -> None:
+        """Unlike the other checks, this one may warn, so it is called once in a job."""
+        if self.algorithm.needs_population_size:
+            require_population(population_size, self.algorithm_flag)
+        for link in self.aggregator.links:
+            link.check_population(population_size)
+        has_own_rate = self.client.learning_rate != self.client.default_rate
+        if has_own_rate and not self.algorithm.takes_local_steps:
+            _log.warning(
+                "%s ignores --client_learning_rate. Use --server_learning_rate.",
+                self.algorithm_flag,
+            )
+
+    @property
+    def _uniform_because_of(self) -> str | None:
+        if self.aggregator.combiner.needs_uniform_weights:
+            return self.combiner_flag
+        return self.algorithm_flag if self.algorithm.needs_uniform_weights else None
+
+    def _check_local_steps(self) -> None:
+        is_plain_sgd = self.client_optimizer == SGD()
+        if self.algorithm.needs_plain_sgd and not is_plain_sgd:
+            raise UsageError(
+                f"{self.algorithm_flag} needs plain SGD as the client optimizer. Use "
+                "--client_optimizer=sgd with no arguments; --server_optimizer may be any other."
+            )
+        if not self.algorithm.takes_local_steps and (
+            not is_plain_sgd or self.local_training.epochs != 1 or self.client.has_schedule
+        ):
+            raise UsageError(
+                f"With {self.algorithm_flag} clients take no steps, so they have no optimizer, "
+                "epochs or schedule. Remove those --client_* flags, and use the --server_* ones."
+            )

@@ -1,0 +1,86 @@
+"""`fedtrain.run`: the loop, given what it needs to drive and to resume other programs' runs."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from fedtrain.checkpoint import changes
+from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.settings import CheckpointSettings
+from fedtrain.compat import saved_models
+from fedtrain.compat.tff import support
+from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
+from fedtrain.loop import rounds
+from fedtrain.loop.hook_protocol import Hook
+from fedtrain.loop.views import View
+from fedtrain.storage.folder import Location, open_folder
+
+_OPTIONS = options_of(CheckpointSettings)
+
+
+@takes_flags(_OPTIONS)
+def run(
+    process: Any,
+    client_datasets_fn: Callable[[int], Any],
+    total_rounds: int = 100,
+    output_dir: Location | None = None,
+    *,
+    hooks: Iterable[Hook] = (),
+    config: changes.Config | None = None,
+    assets: Any = None,
+    environment: Mapping[str, Any] | None = None,
+    views: Iterable[View] = (),
+    warm_start: Callable[[Checkpoint], Checkpoint] | None = None,
+    started_at: float | None = None,
+    **checkpoint_flags: Any,
+) -> Any:
+    """Runs a process to `total_rounds`, from the newest sound checkpoint if there is one.
+
+    A round is: cohort, `next`, hooks, row, then the checkpoint if one is due. On SIGTERM, SIGINT or
+    SIGUSR1 it saves the last finished round and raises SystemExit(128 + the signal's number).
+
+    Args:
+      process: Has `initialize()`, and `next(state, client_data)` that gives `(state, metrics)`.
+      client_datasets_fn: Gives the client data of a round. Rounds count from 1.
+      total_rounds: The last round.
+      output_dir: The run folder: a path, or an s3:// or gs:// address. None writes nothing.
+      hooks: Called as `hook(server_state, train_metrics, round_num)` for round 0 and after each
+        round. Each returns None, a mapping that joins the row, or `fedtrain.STOP`.
+      config: Internal. Each setting's value and `OnChange`, saved and then checked on resume.
+      assets: Internal. A nest that is saved with every checkpoint.
+      environment: Internal. Versions and the like; a resume elsewhere gets a notice.
+      views: Internal. Files and displays that follow the run, besides results.csv.
+      warm_start: Internal. Changes how a run begins. Not called once it has checkpoints.
+      started_at: Internal. The `time.monotonic()` that `max_wall_secs` counts from.
+      **checkpoint_flags: `rounds_per_checkpoint`, `keep_checkpoints` and the other checkpoint
+        flags of the command line, by the same names.
+
+    Returns:
+      The last state.
+
+    Example:
+      >>> process = fedtrain.create_process(compiled_model)
+      >>> fedtrain.run(process, lambda round_num: clients, 2, "runs/mine").round_num
+      2
+      >>> fedtrain.run(process, lambda round_num: clients, 5, "runs/mine").round_num  # From 2.
+      5
+    """
+    settings = build(CheckpointSettings, checked_keywords(_OPTIONS, checkpoint_flags, "fedtrain.run"))
+    if not hasattr(total_rounds, "__index__") or total_rounds < 0:
+        raise UsageError(f"total_rounds must be a whole number from 0 up, not {total_rounds!r}.")
+    return rounds.run(
+        support.adapt(process),
+        client_datasets_fn,
+        operator.index(total_rounds),
+        None if output_dir is None else open_folder(output_dir),
+        settings,
+        hooks=hooks,
+        config=config or {},
+        assets=assets,
+        environment=environment,
+        views=views,
+        warm_start=warm_start,
+        started_at=started_at,
+        read_foreign=saved_models.read_checkpoint,
+    )

@@ -1,0 +1,127 @@
+"""A Keras model's loss, gradients and metrics as JAX functions, with padded rows masked."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from fedtrain.backends.jax.programs import explaining_traces
+from fedtrain.backends.pure_model import ModelState, PureModel
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays
+from fedtrain.data.clients import Examples, map_examples
+from fedtrain.models import keras_internals, padding
+
+
+class JaxModel(PureModel):
+    """A `PureModel` that also says whether its batches may be padded.
+
+    Attributes:
+      pads_layers: Whether padded rows leave the other rows' outputs as they are.
+      pads_objectives: Whether the loss and the metrics can leave padded rows out.
+    """
+
+    def __init__(self, model: keras.Model, example: Examples, seed_generator: Any = None) -> None:
+        super().__init__(model, example, seed_generator)
+        self.pads_layers = padding.layers_keep_rows_apart(model, but_for_batch_norm=True)
+        self.pads_objectives = padding.loss_keeps_rows_apart(model, self.outputs)
+        self.pads_objectives &= padding.metrics_add_up_by_row(model)
+
+    def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        if any(array.dtype.kind in "OSUT" for array in jax.tree.leaves(arrays)):
+            raise UsageError(
+                "The model reads text, and only TensorFlow has tensors of text. Turn it into "
+                "numbers before the model, or use --backend=tensorflow."
+            )
+        advice = "Write its layers, loss and metrics with keras.ops, or use --backend=tensorflow."
+        with explaining_traces("The model", advice):
+            return jax.eval_shape(function, *arrays)
+
+    def loss_and_gradients(
+        self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
+    ) -> tuple[Any, Arrays, ModelState]:
+        x, y = batch
+        is_real = None if num_rows is None else jnp.arange(len(y)) < num_rows
+
+        def loss_of(trainable: Arrays) -> tuple[Any, ModelState]:
+            with self.holding(trainable, state) as read_state:
+                with self._masking_batch_norm(is_real):
+                    outputs = keras_internals.call(self.model, x, training=True)
+                if is_real is None:
+                    self.model.compute_metrics(x, y, outputs)
+                mask = keras_internals.mask_of(outputs)
+                masked = outputs if is_real is None else with_rows_masked(outputs, mask, is_real)
+                loss = keras_internals.total_loss(self.model, x, y, masked, training=True)
+            new = read_state()
+            if is_real is not None:
+                outputs = jax.lax.stop_gradient(outputs)
+                new = new._replace(metrics=self.add_rows(state.metrics, y, outputs, mask, is_real))
+            loss = loss.astype(jnp.float32)
+            return loss.sum(), (loss.mean(), new)  # As in Keras, for a loss that is not reduced.
+
+        gradients, (loss, new) = jax.grad(loss_of, has_aux=True)(trainable)
+        return loss, gradients, new
+
+    def add_batch(self, metrics: Arrays, y: Any, outputs: Any, mask: Any) -> Arrays:
+        """Returns the metrics' variables after a batch. `mask` is None or as Keras's."""
+        with keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True))) as scope:
+            if compiled := keras_internals.compiled_metrics(self.model):
+                compiled.update_state(y, with_mask(outputs, mask))
+        return [scope.get_current_value(variable) for variable in self.state.metrics]
+
+    def add_rows(self, metrics: Arrays, y: Any, outputs: Any, mask: Any, is_real: Any) -> Arrays:
+        """Like `add_batch`, for the real rows alone. Many metrics would pay a mask no heed."""
+
+        def of_one_row(*row: Any) -> Arrays:
+            return self.add_batch(self.empty_metrics(), *map_examples(lambda a: a[None], row))
+
+        each = jax.vmap(of_one_row)(y, outputs, mask)
+        return [total + sum_where(is_real, rows) for total, rows in zip(metrics, each, strict=True)]
+
+    @contextlib.contextmanager
+    def _masking_batch_norm(self, is_real: Any) -> Iterator[None]:
+        """Keras would lose a mask at the first convolution, so each such layer is given it."""
+
+        def call(layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+            return type(layer).call(layer, inputs, training, _row_mask(inputs, mask, is_real))
+
+        layers = [] if is_real is None else keras_internals.all_layers(self.model)
+        layers = [layer for layer in layers if type(layer) is keras.layers.BatchNormalization]
+        for layer in layers:
+            vars(layer)["call"] = functools.partial(call, layer)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["call"]
+
+
+def with_mask(outputs: Any, mask: Any) -> Any:
+    """Returns the outputs as a new array, which carries this mask and no other."""
+    if mask is not None:
+        outputs = jnp.copy(outputs)
+        keras_internals.set_mask(outputs, mask)
+    return outputs
+
+
+def with_rows_masked(outputs: Any, mask: Any, is_real: Any) -> Any:
+    return with_mask(outputs, _row_mask(outputs, mask, is_real))
+
+
+def sum_where(counts: Any, array: Any) -> Any:
+    """Sums over the first axis. What does not count may be NaN."""
+    return jnp.where(_along_first_axis(counts, array.ndim), array, 0).sum(0)
+
+
+def _row_mask(features: Any, mask: Any, is_real: Any) -> Any:
+    """Returns a Keras mask, which has no axis for the features, that also hides padded rows."""
+    rows = jnp.broadcast_to(_along_first_axis(is_real, features.ndim - 1), features.shape[:-1])
+    return rows if mask is None else rows & mask
+
+
+def _along_first_axis(vector: Any, rank: int) -> Any:
+    return vector.reshape(-1, *[1] * (rank - 1))

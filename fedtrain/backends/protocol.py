@@ -1,0 +1,68 @@
+"""What a backend provides. `catalog.start` returns one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fedtrain.backends.batching import Batch
+from fedtrain.backends.trainer import ClientSetup, Trainer
+from fedtrain.data.clients import Task
+
+
+class Forward(NamedTuple):
+    """A model's pass over a batch. `np.asarray` takes each of these."""
+
+    outputs: Any
+    mask: Any  # () where every position counts.
+    losses: Any  # One for each piece of the batch, without the penalty.
+    penalty: Any  # Regularisers and `add_loss` terms.
+
+
+class Scorer(Protocol):
+    """Scores batches with the weights that its model's variables hold."""
+
+    metric_names: list[str]
+    empty_state: list[Any]  # Of the metrics.
+    mixes_clients: bool  # Whether a batch may hold several clients' examples.
+    draws_random_numbers: bool  # If not, threads may call `forward` at once.
+
+    def forward(self, batch: Batch) -> Forward: ...
+
+    def score(
+        self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
+    ) -> tuple[list[Any], np.ndarray]:
+        """Returns the metrics' state after the last piece, and their values as [pieces, metrics].
+
+        The first piece goes on from `state`, and the others start empty.
+        """
+
+
+class ScoringSetup(NamedTuple):
+    model: Any  # A private copy, compiled with its loss and metrics.
+    sample: Batch  # It gives the shapes.
+    batch_size: int  # The largest that will come.
+    ignores_padding: bool  # Whether targets of 0 are padding.
+    seed_generator: Any  # For layers that draw without a seed.
+
+
+class Backend(Protocol):
+    """A framework that has been started. A process has one at most, since Keras does."""
+
+    name: str
+    kernel_threads: int  # 0 where the framework was started by someone else, who did not say.
+    variables: Mapping[str, str]  # Of the environment, which another machine needs to match this.
+
+    def describe(self) -> dict[str, str]:
+        """Returns the versions, processor and kernel settings that the same bits are promised for."""
+
+    def describe_step(self, model: Any, batch_size: int) -> dict[str, str]:
+        """Returns the choices made for this model's training step that can change its rounding."""
+
+    def trainer(self, setup: ClientSetup) -> Trainer: ...
+
+    def scorer(self, setup: ScoringSetup) -> Scorer: ...
+
+    def save_saved_model(self, model: Any, path: Path, task: Task) -> None:
+        """Writes a SavedModel whose `serve` function takes a batch of any size."""

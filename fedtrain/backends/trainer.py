@@ -1,0 +1,171 @@
+"""What training a block of clients takes on every backend. Each has a subclass of `Trainer`."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtrain.algorithms.settings import LocalTraining
+from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.client import (
+    Contribution,
+    LocalClient,
+    NotFiniteError,
+    TrainingTotals,
+    TrainOptions,
+    client_rng,
+)
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ModelWeights
+from fedtrain.data.clients import Client
+from fedtrain.optimizers.rules import SGD, Optimizer
+
+MOST_CLIENTS = 16  # In a block of the usual split, whose examples are all in memory at once.
+_FEWEST_BLOCKS = 12  # Where the cohort has that many clients. It divides by 2, 3, 4 and 6.
+_MOST_EXAMPLES = 512  # In a block of several clients. More would leave large machines idle.
+_MANY_BLOCKS = 1000  # Past this many, blocks grow, since each sends a model's worth of bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientSetup:
+    """How clients train, for a whole run. It can be pickled, for workers on other machines."""
+
+    model_fn: Callable[[], Any]  # Returns a Keras model compiled with its loss and metrics.
+    local: LocalTraining = dataclasses.field(default_factory=LocalTraining)
+    optimizer: Optimizer = dataclasses.field(default_factory=SGD)
+    seed: int = 0
+    clients_per_block: int | None = None  # For a backend that traces blocks.
+
+
+class Trainer(abc.ABC):
+    """Keeps one model and its compiled code between rounds. Threads may share it."""
+
+    def __init__(self, setup: ClientSetup, initial_weights: ModelWeights) -> None:
+        if not initial_weights.trainable:
+            raise UsageError(
+                "The model has no trainable weights. If it is not built yet, start it with "
+                "keras.Input(shape) or call it on one batch."
+            )
+        self.setup = setup
+        self.initial_optimizer_state = setup.optimizer.initialize(
+            list(initial_weights.trainable.values())
+        )
+
+    @abc.abstractmethod
+    def initial_weights(self) -> ModelWeights:
+        """Returns the weights of the model as built from the setup's seed."""
+
+    @abc.abstractmethod
+    def run_pass(
+        self,
+        work: ClientWork,
+        batches: ClientBatches,
+        options: TrainOptions,
+        extras: Any,
+        optimizer_state: Any,
+    ) -> TrainingTotals:
+        """Goes over one client's batches, and returns NumPy arrays. See `client.RunPass`."""
+
+    @abc.abstractmethod
+    def metrics(self, results: ClientResults) -> dict[str, Any]:
+        """Returns the loss and the model's metrics, from the sums of clients that have trained."""
+
+    def announce(self, work: ClientWork) -> None:  # noqa: B027
+        """Tells the user of anything about a round's work that they would not expect."""
+
+    def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
+        """Splits a cohort into blocks, the units of work and of summation.
+
+        Small clients share a block, and large ones come first, so that workers finish together.
+        It depends on the cohort alone, so neither the workers' number nor their speed changes a bit.
+        """
+        total = sum(client.num_examples for client in cohort)
+        share = max(min(total / _FEWEST_BLOCKS, _MOST_EXAMPLES), total / _MANY_BLOCKS)
+        blocks: list[list[Client]] = []
+        examples = 0
+        for client in largest_first(cohort):
+            examples += client.num_examples
+            if not blocks or examples > share or len(blocks[-1]) == MOST_CLIENTS:
+                blocks.append([])
+                examples = client.num_examples
+            blocks[-1].append(client)
+        return blocks
+
+    def run_block(
+        self, work: ClientWork, block: Sequence[Client], states: Mapping[str, Any]
+    ) -> ClientResults:
+        """Runs the clients, each with its state in `states` if it has one, and sums them."""
+        results, usable = ClientResults(), []
+        for client in block:
+            batches = client.num_examples and ClientBatches.of(
+                client, self.setup.local, self.setup.seed, work.round_num
+            )
+            if batches and batches.weight(work.weighting):
+                usable.append(batches)
+            else:
+                results.empty.append(client.id)
+        for part in self.run_clients(work, usable, states):
+            results.add(part)
+        return results
+
+    def run_clients(
+        self, work: ClientWork, clients: Sequence[ClientBatches], states: Mapping[str, Any]
+    ) -> Iterator[ClientResults]:
+        """Yields the results of clients that have examples. A backend may know a faster way."""
+        for batches in clients:
+            client = LocalClient(
+                work,
+                batches.client_id,
+                functools.partial(self.run_pass, work, batches),
+                functools.partial(client_rng, work, batches.client_id),
+                num_steps=len(batches.sizes),
+                num_examples=len(batches.order),
+            )
+            state = states.get(batches.client_id, work.initial_client_state)
+            try:
+                sent = client.contribute(state, batches.weight(work.weighting))
+            except NotFiniteError:
+                sent = None
+            if sent and sent.is_finite:
+                yield results_of(work, [batches], sent, [(sent.each_delta, sent.client_state)])
+            else:
+                yield ClientResults(non_finite=[batches.client_id])
+
+    def finish(self, cohort: Sequence[Client], results: ClientResults) -> ClientResults:
+        """Completes the sum of all of a round's blocks."""
+        results.sort(cohort)
+        metrics = self.metrics(results) if results.metric_sums else {}
+        results.metrics = {**metrics, "num_examples": results.num_examples}
+        return results
+
+
+def largest_first(cohort: Sequence[Client]) -> list[Client]:
+    return sorted(cohort, key=lambda client: -client.num_examples)
+
+
+def results_of(
+    work: ClientWork,
+    finished: Sequence[ClientBatches],
+    sums: Contribution,
+    each: Sequence[tuple[Any, Any]] = (),
+) -> ClientResults:
+    """`sums` is over the clients that finished, and `each` has their `each_delta` and state."""
+    ids = [batches.client_id for batches in finished]
+    by_client = dict(zip(ids, each, strict=False))
+    return ClientResults(
+        finished=ids,
+        total_weight=sum(batches.weight(work.weighting) for batches in finished),
+        delta=sums.delta,
+        extras=sums.extras,
+        statistics=sums.statistics,
+        counts=sums.counts,
+        metric_sums=[np.asarray(total, np.float64) for total in sums.metric_sums],
+        num_examples=sum(len(batches.order) for batches in finished) if sums.metric_sums else 0,
+        each_delta={key: delta for key, (delta, _) in by_client.items() if delta is not None},
+        client_states={key: state for key, (_, state) in by_client.items() if state is not None},
+        blank_example=finished[0].blank_example,
+    )

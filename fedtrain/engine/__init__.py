@@ -1,1 +1,0 @@
-"""How clients run: the compiled step, threads and Ray."""

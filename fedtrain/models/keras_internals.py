@@ -1,0 +1,157 @@
+"""Every private name of Keras that fedtrain uses. Keras is imported only when one is needed.
+
+setup.py caps Keras's version for their sake, and tests/test_internals.py calls each of them.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def is_keras_2() -> bool:
+    import keras
+
+    return keras.__version__.startswith("2.")
+
+
+def restart_automatic_names() -> None:
+    """Makes layer names such as `dense_1` the same whatever this process has built before."""
+    module = "keras.backend" if is_keras_2() else "keras.src.utils.naming"
+    importlib.import_module(module).reset_uids()
+
+
+def all_layers(layer: Any, *, include_self: bool = True) -> list[Any]:
+    """Returns the layers inside a layer or model, at any depth."""
+    return list(layer._flatten_layers(include_self=include_self))
+
+
+def graph_nodes(model: Any) -> list[Any] | None:
+    """Returns each call of a layer or of `keras.ops`, inputs first; None for a subclassed model."""
+    by_depth = getattr(getattr(model, "_functional", model), "_nodes_by_depth", None)
+    return by_depth and [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+
+
+def num_calls(layer: Any) -> int:
+    """Returns in how many places of models' graphs a layer is called."""
+    return len(layer._inbound_nodes)
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(getattr(model, "compiled", False) or getattr(model, "_is_compiled", False))
+
+
+def compile_arguments(model: Any) -> Mapping[str, Any]:
+    """Returns the loss and metrics as `compile` was given them."""
+    return model._compile_config.config if model.compiled else {}
+
+
+def compiled_metrics(model: Any) -> Any:
+    """Returns the object that updates the metrics given to `compile`, or None."""
+    return model.compiled_metrics if is_keras_2() else model._compile_metrics
+
+
+def compiled_loss(model: Any, y: Any, outputs: Any) -> Any:
+    """Returns the loss given to `compile`, without any penalty."""
+    return model._compile_loss(y, outputs)
+
+
+def total_loss(model: Any, x: Any, y: Any, outputs: Any, *, training: bool) -> Any:
+    """Calls `compute_loss`, of which an override need not take `training`."""
+    if is_keras_2():
+        return model.compute_loss(x, y, outputs)
+    return model._compute_loss(x, y, outputs, training=training)
+
+
+def call(model: Any, x: Any, *, training: bool) -> Any:
+    """Calls the model, whose `call` need not take `training`."""
+    return model(x, **({"training": training} if model._call_has_training_arg else {}))
+
+
+def wrapped_function(loss_or_metric: Any) -> Any:
+    """Returns the function that a loss or metric wraps, or else the thing itself."""
+    return getattr(loss_or_metric, "fn", None) or getattr(loss_or_metric, "_fn", loss_or_metric)
+
+
+def mask_of(tensor: Any) -> Any:
+    if is_keras_2():
+        return getattr(tensor, "_keras_mask", None)
+    return importlib.import_module("keras.src.backend.common.masking").get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    """Attaches the mask that losses and metrics will find on the tensor."""
+    if is_keras_2():
+        tensor._keras_mask = mask
+    else:
+        importlib.import_module("keras.src.backend.common.masking").set_keras_mask(tensor, mask)
+
+
+def slice_with_logits(outputs: Any, rows: slice) -> Any:
+    """On TensorFlow, probabilities carry their logits, from which a loss is more exact."""
+    piece = outputs[rows]
+    if hasattr(outputs, "_keras_logits"):
+        piece._keras_logits = outputs._keras_logits[rows]
+    return piece
+
+
+def unseeded_draws_from(generator: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes `keras.random` use this generator wherever a layer passes it no seed."""
+    if is_keras_2():
+        return contextlib.nullcontext()
+    module = importlib.import_module("keras.src.random.seed_generator")
+    return _replaced(module, {"global_seed_generator": lambda: generator})
+
+
+def draws_made_by(
+    wrappers: Mapping[str, Callable[..., Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """Replaces functions of `keras.random`. Each wrapper takes the original and returns its own."""
+    module = importlib.import_module("keras.src.backend").random
+    return _replaced(module, {name: wrap(getattr(module, name)) for name, wrap in wrappers.items()})
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, functions: Mapping[str, Any]) -> Iterator[None]:
+    originals = {name: getattr(module, name) for name in functions}
+    vars(module).update(functions)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
+def stateless_optimizer_class(kind: type) -> Any:
+    """Returns a subclass of an optimizer that keeps within a `keras.StatelessScope`.
+
+    For tf.distribute, Keras's TensorFlow backend writes straight to its variables. The methods
+    that it overrides for that, which serve any backend, do not.
+    """
+    backend_class = importlib.import_module("keras.src.optimizers.optimizer").BackendOptimizer
+    base = importlib.import_module("keras.src.optimizers.base_optimizer").BaseOptimizer
+    neutral = {
+        name: getattr(base, name)
+        for name in vars(backend_class)
+        if name.startswith(("assign", "_backend", "_apply", "_var_key")) and hasattr(base, name)
+    }
+    # As a second base they come after the optimizer's own methods, so `super()` finds them too.
+    return type(kind.__name__, (kind, type("BackendNeutral", (backend_class,), neutral)), {})
+
+
+def rate_or_schedule(optimizer: Any) -> Any:
+    """The public `learning_rate` would give a schedule's present value, and not the schedule."""
+    return optimizer._learning_rate
+
+
+def build_keras_2_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    """Its legacy optimizers have no `build`."""
+    (getattr(optimizer, "build", None) or optimizer._create_all_weights)(variables)
+
+
+def seed_keras_2_layers(model: Any, next_seed: Callable[[], Any]) -> None:
+    """Makes dropout and other random layers take the seed of each draw from `next_seed`."""
+    for layer in model.submodules:
+        generator = getattr(layer, "_random_generator", None)
+        if generator is not None:
+            generator._rng_type = generator.RNG_STATELESS
+            generator.make_seed_for_stateless_op = next_seed
