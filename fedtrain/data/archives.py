@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 20
 def needs_unpacking(path: Path) -> bool:
     """Whether this is an archive, or a compressed file that must be read out of order."""
     is_compressed = path.suffix.lower() in layout.COMPRESSIONS
-    is_seekable_format = layout.kind_of(path) in ("sqlite", "hdf5", "parquet", "npz")
+    is_seekable_format = layout.kind_of(path) in layout.SEEKABLE_KINDS
     return path.is_file() and (_is_archive(path) or (is_compressed and is_seekable_format))
 
 

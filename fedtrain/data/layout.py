@@ -14,6 +14,8 @@ from fedtrain.data.names import listing, natural_order
 _log = logging.getLogger(__name__)
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma")
+# These formats are read out of order, so a compressed file of theirs must be unpacked first.
+SEEKABLE_KINDS = ("sqlite", "hdf5", "parquet", "npz")
 _SUFFIXES = {
     "delimited": ".csv .tsv .tab .psv",
     "parquet": ".parquet .pq",
@@ -54,9 +56,14 @@ class DataFile:
         return self.names[0].rpartition("=")[2]  # Spark and Arrow write `hospital=Zurich`.
 
 
+def uncompressed(path: Path) -> Path:
+    """Returns the path without a suffix of compression: `a.csv` for `a.csv.gz`."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
 def suffix_of(path: Path) -> str:
     """Returns the suffix that tells the format: `.csv` for `a.CSV.gz`."""
-    return _uncompressed(path).suffix.lower()
+    return uncompressed(path).suffix.lower()
 
 
 def kind_of(path: Path) -> str | None:
@@ -72,7 +79,7 @@ def role_of(name: str) -> str | None:
 def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
     """Returns the format of a file or folder, and its files by role."""
     if not path.is_dir():
-        return _kind_of_file(path), {"train": [DataFile(path, (_uncompressed(path).stem,))]}
+        return _kind_of_file(path), {"train": [DataFile(path, (uncompressed(path).stem,))]}
     by_kind = collections.defaultdict(list)
     for file in _walk(path):
         by_kind[kind_of(file) or ""].append(file)
@@ -91,7 +98,7 @@ def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
     if ignored:
         _log.warning("%s: left out %s.", path, listing(f.relative_to(path) for f in ignored))
     files = [
-        DataFile(file, (*file.relative_to(path).parts[:-1], _uncompressed(file).stem))
+        DataFile(file, (*file.relative_to(path).parts[:-1], uncompressed(file).stem))
         for file in by_kind[kind]
     ]
     return kind, {"train": files} if kind == "idx" else _by_role(path, files, kind)
@@ -204,10 +211,6 @@ def _kind_of_file(path: Path) -> str:
     if b"\0" not in start and suffix_of(path) in ("", ".data", ".dat"):
         return "json" if start.lstrip().startswith((b"{", b"[")) else "delimited"
     raise UsageError(f"{path} is not in a format that fedtrain reads. {_formats()}")
-
-
-def _uncompressed(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def _formats() -> str:

@@ -104,7 +104,8 @@ def read(name: str, settings: DataSettings) -> Source:
     known = SETS[name]
     folder = _fetched(known, settings)
     if databases := sorted(folder.rglob("*.sqlite")):
-        source = with_vocabularies(sqlite.read(databases[0], known.split_prefix), folder)
+        source = sqlite.read(databases[0], known.split_prefix)
+        source = with_vocabularies(source, folder, "utf-8")
     elif (folder / "mnist.npz").exists():
         source = npz.read(folder / "mnist.npz")
         for part in (source.train, source.test):
@@ -115,17 +116,18 @@ def read(name: str, settings: DataSettings) -> Source:
     return dataclasses.replace(source, num_classes=known.num_classes)
 
 
-def with_vocabularies(source: Source, folder: Path) -> Source:
+def with_vocabularies(source: Source, folder: Path, encoding: str | None) -> Source:
     """Adds the word and tag counts that are published with Stack Overflow, if they are there."""
     if "stackoverflow" not in Path(source.train.name).name:
         return source
     for file in folder.rglob("stackoverflow.*_count"):
+        text = read_text(file, encoding)
         try:
             if file.suffix == ".word_count":
-                pairs = (line.split() for line in read_text(file).split("\n") if line.strip())
+                pairs = (line.split() for line in text.split("\n") if line.strip())
                 source = dataclasses.replace(source, words=_by_count(dict(pairs)))
             else:
-                source = dataclasses.replace(source, tags=_by_count(json.loads(read_text(file))))
+                source = dataclasses.replace(source, tags=_by_count(json.loads(text)))
         except ValueError as error:
             raise damaged(file, error) from error
     return source

@@ -25,6 +25,10 @@ class DataSettings:
         "in the name.",
         on_change=_FREE,
     )
+    # This may change freely, because text that is read otherwise changes the data's fingerprint.
+    encoding: str | None = setting(
+        None, "A text file's encoding, where the guess is wrong.", on_change=_FREE
+    )
 
     partition: str | None = setting(
         None,
@@ -170,6 +174,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         if not self.data.strip():
             raise UsageError("--data is empty. Give a file, a folder or a name such as digits.")
+        if self.encoding is not None:
+            _check_encoding(self.encoding)
         for flag in ("test_fraction", "validation_fraction"):
             value = getattr(self, flag)
             if value is not None and not 0 <= value < 1:
@@ -194,3 +200,14 @@ class DataSettings:
                 f"A label turned into yes or no cannot have --label_type={self.label_type}. "
                 "Leave that flag out."
             )
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        "".encode(name)  # Unlike `codecs.lookup`, this also refuses codecs such as base64.
+    except (LookupError, ValueError) as error:
+        raise UsageError(
+            f"--encoding={name} is not a text encoding that Python knows. Give a name such as "
+            "utf-8, utf-16, cp1252 (Western Europe), cp1250 (Central Europe), cp1251 (Cyrillic) "
+            "or cp932 (Japanese)."
+        ) from error

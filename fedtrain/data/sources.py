@@ -25,6 +25,7 @@ from fedtrain.data.readers import (
     sqlite,
     text,
 )
+from fedtrain.data.readers.files import check_compression_suffix
 from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, concatenate, owned_by
 from fedtrain.data.settings import DataSettings
@@ -72,7 +73,7 @@ def _hints(settings: DataSettings, saved: Preprocessing | None) -> TableHints:
     names = [settings.label_column, settings.client_column, settings.text_column]
     names += [*settings.drop_columns, *settings.categorical_columns, *USUAL_LABELS, *USUAL_CLIENTS]
     names += saved.inputs.columns if saved else []
-    return TableHints(tuple(name for name in names if name), settings.decimal_mark)
+    return TableHints(tuple(filter(None, names)), settings.decimal_mark, settings.encoding)
 
 
 def _existing(data: str | os.PathLike[str], flag: str) -> Path:
@@ -99,6 +100,9 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
     if kind == "idx":
         return idx.read(path)
     every_file = [file for files in files_by_role.values() for file in files]
+    if kind in layout.SEEKABLE_KINDS:  # Their libraries would call a misnamed file damaged.
+        for file in every_file:
+            check_compression_suffix(file.path)
     if kind in _WHOLE_SET_READERS and len(every_file) == 1:
         source = _WHOLE_SET_READERS[kind](every_file[0].path)
     else:
@@ -107,7 +111,7 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
         }
         source = Source(parts["train"], parts.get("test"), parts.get("validation"))
     if kind in ("sqlite", "hdf5"):
-        return named.with_vocabularies(source, every_file[0].path.parent)
+        return named.with_vocabularies(source, every_file[0].path.parent, settings.encoding)
     return source
 
 

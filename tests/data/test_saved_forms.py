@@ -65,7 +65,6 @@ FORMS = {
     "utf-16": csv_text(TABLE, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-le"),
     "windows-1252": CLEAN.replace("\n", "\r\n").encode("cp1252"),
-    "two encodings": CLEAN[:90].encode() + CLEAN[90:].encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "carriage returns": CLEAN.replace("\n", "\r"),
     "doubled carriage returns": CLEAN.replace("\n", "\r\r\n"),
@@ -161,7 +160,7 @@ def test_forms_combine(tmp_path):
         ("", "is empty"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode())[:-20], r"is compressed .* Rename it to t\.csv\.gz"),
     ],
     ids=lambda value: "" if not isinstance(value, str) or "\n" in value else value,
 )

@@ -29,7 +29,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?|average:?|mean:?
 
 
 def read(path: Path, hints: TableHints, text: str | None = None) -> Records:
-    text = read_text(path) if text is None else text
+    text = read_text(path, hints.encoding) if text is None else text
     if declared := _DECLARATION.match(text):
         delimiter, text = declared[1], "\n" + text[declared.end() :]
     else:

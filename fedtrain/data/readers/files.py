@@ -1,45 +1,61 @@
-"""A file's bytes and text, whatever it was compressed or encoded with."""
+"""A file's bytes and text. fsspec decompresses a file, and chardet guesses its encoding."""
 
-import bz2
-import codecs
 import gzip
 import logging
 import lzma
 import re
 import zlib
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import chardet
+import fsspec
 
 from fedtrain.core.errors import UsageError
-from fedtrain.data import limits
+from fedtrain.data import layout, limits
 
 _log = logging.getLogger(__name__)
 
 DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
-_OPENERS: list[tuple[re.Pattern[bytes], Any]] = [
-    (re.compile(rb"\x1f\x8b"), gzip.open),
-    (re.compile(rb"BZh\d(1AY&SY|\x17rE8P)"), bz2.open),
-    (re.compile(rb"\xfd7zXZ|\]\x00\x00[\x00-\xff]{2}([\xff]{8}|[\x00-\xff]{5}\x00{3})"), lzma.open),
-]
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# These serve only to tell the user what a misnamed file should be called.
+_SUFFIX_BY_START = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"]\0\0": ".xz"}
+# Given every encoding to choose from, chardet takes some Western tables for rarer ones.
+_LIKELY_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp932", "gb18030", "euc_jis_2004", "koi8-r", "cp866"),
+)
 _CHUNK_BYTES = 16 << 20
 
 
-def open_unpacked(path: Path) -> IO[bytes]:
-    """Opens a file, through its decompressor if its first bytes call for one."""
+def open_unpacked(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Opens a file, through a decompressor if its name ends in a suffix such as `.gz`."""
+    check_compression_suffix(path)
+    # `fsspec.open` would take a path with `::` in it for a chain of URLs.
+    return fsspec.core.OpenFile(
+        fsspec.filesystem("file"), str(path.absolute()), compression="infer"
+    )
+
+
+def check_compression_suffix(path: Path) -> None:
+    """Refuses a file whose name and content disagree about how it is compressed."""
     with path.open("rb") as file:
-        start = file.read(16)
-    opener = next((opener for magic, opener in _OPENERS if magic.match(start)), open)
-    return opener(path, "rb")
+        start = file.read(8)
+    right = next((s for magic, s in _SUFFIX_BY_START.items() if start.startswith(magic)), "")
+    plain_name = layout.uncompressed(path).name
+    given = path.name.removeprefix(plain_name)
+    if not start or given.lower().replace(".lzma", ".xz") == right:  # One codec reads those two.
+        return
+    found = f"is compressed as a {right} file" if right else "is not compressed"
+    claim = f"ends in {given}" if given else "does not say so"
+    raise UsageError(f"{path} {found}, but its name {claim}. Rename it to {plain_name}{right}.")
 
 
 def read_bytes(path: Path, ceiling: int) -> bytes:
-    """Returns a file's uncompressed content, unless it is over `ceiling` or suspiciously large."""
+    """Returns a file's uncompressed content.
+
+    A file is refused if it holds over `ceiling` bytes, or expands far more than real data does.
+    """
     size = path.stat().st_size
     limit = limits.expansion_limit(size, ceiling)
     chunks, total = [], 0
@@ -58,47 +74,58 @@ def read_bytes(path: Path, ceiling: int) -> bytes:
     return b"".join(chunks)
 
 
-def read_text(path: Path) -> str:
-    """Returns a file's text, with `\\n` for every kind of line end."""
-    text = _decode(read_bytes(path, limits.MAX_TEXT_BYTES), path).rstrip("\0\x1a")
+def read_text(path: Path, encoding: str | None) -> str:
+    """Returns a file's text, with `\\n` for every kind of line end.
+
+    `encoding` is the value of --encoding. Without one, the encoding is guessed.
+    """
+    # Some old programs pad a file with zeros, or end it with Ctrl-Z.
+    text = _decode(read_bytes(path, limits.MAX_TEXT_BYTES), path, encoding).rstrip("\0\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(f"{path}, row {line}: this is not text. Save the file again, as UTF-8.")
-    # Files that were joined keep their byte-order marks, and Python 2 wrote CR CR LF.
-    return re.sub(r"\r\r?\n|\r", "\n", text).replace("\ufeff", "")
+        raise UsageError(
+            f"{path}, row {line}: this is not text. Save the file again as UTF-8, or, if it is "
+            "UTF-16, pass --encoding=utf-16-le or --encoding=utf-16-be."
+        )
+    # Where files were joined end to end, their byte-order marks turn up in the middle.
+    return _with_plain_line_ends(text).replace("\ufeff", "")
 
 
 def damaged(path: Path | str, cause: object) -> UsageError:
     return UsageError(f"{path} is damaged or cut short ({cause}). Copy or download it again.")
 
 
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((e for mark, e in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
-    start = raw[:2000]
-    if encoding is None and start.count(0) > len(start) // 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+def _with_plain_line_ends(text: str) -> str:
+    return re.sub(r"\r\r?\n|\r", "\n", text)  # Python 2's csv module wrote CR CR LF on Windows.
+
+
+def _decode(raw: bytes, path: Path, named: str | None) -> str:
+    encoding = named or _guess_encoding(raw)
     try:
-        return raw.decode(encoding or "utf-8")
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        if encoding:
-            raise damaged(path, f"it is not {encoding} throughout") from error
-    encoding = _guess_encoding(raw)
-    _log.warning("%s is not UTF-8, so it is read as %s.", path, encoding)
-    if encoding != "cp1252":
-        return raw.decode(encoding, "replace")
-    # Byte by byte, because rows from Excel may have been added to a file that was UTF-8.
-    escaped = raw.decode("utf-8", "surrogateescape")
-    western = {0xDC00 + b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(128, 256)}
-    return escaped.translate(western)
+        before = error.object[: error.start].decode(encoding, "replace")
+        row = _with_plain_line_ends(before).count("\n") + 1
+        source = "which --encoding names" if named else "which was the best guess"
+        raise UsageError(
+            f"{path}, row {row}: this is not valid {encoding}, {source}. Give the file's own "
+            "encoding, as in --encoding=cp1252, or save it again as UTF-8. If the encoding is "
+            "right, the file is damaged or cut short."
+        ) from error
+    if not named and not encoding.startswith("utf") and not text.isascii():
+        _log.warning(
+            "%s is not UTF-8, so it is read as %s, which is a guess. If letters come out wrong, "
+            "name the right one with --encoding.",
+            path,
+            encoding,
+        )
+    return text
 
 
 def _guess_encoding(raw: bytes) -> str:
-    """Western text has its accents one or two at a time, and detectors often get it wrong."""
-    sample = raw[: 1 << 20]
-    runs = re.findall("[\udc80-\udcff]+", sample.decode("utf-8", "surrogateescape"))
-    if 4 * sum(len(run) > 2 for run in runs) <= len(runs):
-        return "cp1252"
-    import charset_normalizer
-
-    best = charset_normalizer.from_bytes(sample.rpartition(b"\n")[0] or sample).best()
-    return best.encoding if best else "cp1252"
+    # All bytes count, because a table's first accent may be in its last row.
+    found = chardet.detect(
+        raw, max_bytes=len(raw) or 1, include_encodings=_LIKELY_ENCODINGS, compat_names=False
+    )
+    # chardet names none for text that it takes for binary: a header `BMI` starts like a bitmap.
+    return found["encoding"] or "utf-8"

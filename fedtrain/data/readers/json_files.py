@@ -20,7 +20,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,\x1e]*")
 
 
 def read(path: Path, hints: TableHints) -> Records:
-    values = list(_values(path, read_text(path)))
+    values = list(_values(path, read_text(path, hints.encoding)))
     if len(values) == 1:
         document = values[0][1]
         if isinstance(document, dict) and "user_data" in document:

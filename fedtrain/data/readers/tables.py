@@ -21,8 +21,11 @@ _WRAPPED = re.compile(r"=\"(.*)\"|'([^']*)'|'([-+=@\d].*)")
 
 @dataclasses.dataclass(frozen=True)
 class TableHints:
+    """What the flags and the saved model tell a reader about a file, before it is opened."""
+
     names: tuple[str, ...] = ()  # Columns that are expected. They help to find the header.
     decimal_mark: str | None = None
+    encoding: str | None = None
 
 
 def clean_cell(cell: str) -> str:

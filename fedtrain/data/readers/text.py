@@ -11,7 +11,7 @@ from fedtrain.data.records import Records, objects
 
 
 def read(path: Path, hints: TableHints) -> Records:
-    text = read_text(path)
+    text = read_text(path, hints.encoding)
     if delimited.names_columns(text, hints):  # Excel saves tab-separated tables as .txt.
         return delimited.read(path, hints, text)
     lines = [line.strip() for line in text.split("\n")]
