@@ -1,7 +1,6 @@
 """The sets that --data knows by name. All but digits are downloaded once, into the cache."""
 
 import dataclasses
-import importlib.util
 import json
 import logging
 import os
@@ -19,6 +18,7 @@ from fedtrain.data.stores import Source
 
 _log = logging.getLogger(__name__)
 
+_DIGITS_FILE = Path(__file__).parent / "digits" / "digits.csv.gz"  # Credited in its README.
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _TFF = "https://storage.googleapis.com/tff-datasets-public/"
 
@@ -157,15 +157,7 @@ def _fetched(known: NamedSet, settings: DataSettings) -> Path:
 
 
 def _digits() -> Records:
-    """scikit-learn's 1,797 digits of 8x8. Its file is read directly: the import takes a second."""
-    package = importlib.util.find_spec("sklearn")
-    file = Path((package and package.origin) or "").parent / "datasets/data/digits.csv.gz"
-    if file.exists():
-        table = np.loadtxt(file, delimiter=",")
-        x, y = table[:, :-1], table[:, -1]
-    else:
-        from sklearn.datasets import load_digits
-
-        x, y = load_digits(return_X_y=True)
-    pixels = (x / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return array_records("digits", {"x": pixels, "y": y.astype(np.int64)})
+    """Returns the 1,797 UCI digits of 8x8 that come with the package."""
+    table = np.loadtxt(_DIGITS_FILE, delimiter=",")
+    pixels = (table[:, :-1] / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    return array_records("digits", {"x": pixels, "y": table[:, -1].astype(np.int64)})

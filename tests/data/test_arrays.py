@@ -32,9 +32,15 @@ def test_digits_are_those_of_scikit_learn():
     np.testing.assert_array_equal(y, load_digits().target)
 
 
-def test_reading_data_never_imports_tensorflow():
+def test_digits_keep_the_fingerprint_that_release_0_1_0_gave_them():
+    assert federated_data("digits").fingerprint == "1d9df5a25b1b58b8b846fdb85b0a55fc"
+
+
+def test_reading_data_needs_neither_tensorflow_nor_scikit_learn():
     code = (
-        "import pkgutil, sys, fedtrain.data as data\n"
+        "import pkgutil, sys\n"
+        "sys.modules['sklearn'] = None\n"  # As if it were not installed.
+        "import fedtrain.data as data\n"
         "for module in pkgutil.walk_packages(data.__path__, 'fedtrain.data.'):\n"
         "    __import__(module.name)\n"
         "data.loading.federated_data('digits').train[0].load()\n"
