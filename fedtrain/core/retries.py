@@ -1,8 +1,8 @@
-"""Trying again, where a failure may pass."""
+"""Trying again after a failure that may pass, such as a dropped connection."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from fedtrain.core.errors import FedtrainError, StorageError
@@ -13,19 +13,46 @@ _logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 
-def with_retries(action: Callable[[], _Result], path: str) -> _Result:
-    """Retries a read that fails for a reason that may pass."""
-    delays = iter(RETRY_DELAYS_SECS)
-    while True:
+def retry(
+    action: Callable[[], _Result],
+    delays_secs: Iterable[float],
+    may_pass: Callable[[Exception], bool],
+    describe: Callable[[Exception], str],
+) -> _Result:
+    """Returns the result of `action`, calling it again after each failure that may pass.
+
+    Args:
+      action: What to try.
+      delays_secs: The pause before each further attempt. The last attempt's error is raised.
+      may_pass: Whether an error is worth another attempt. Any other is raised at once.
+      describe: Puts an error into words, for the warning that precedes each pause.
+    """
+    for delay in delays_secs:
         try:
             return action()
-        except FedtrainError:
-            raise
-        except OSError as error:
-            if (delay := next(delays, None)) is None:
-                raise StorageError(
-                    f"Could not read {path}: {error}. Nothing was deleted. Check the permissions "
-                    "and the mount or connection, then run the same command again."
-                ) from error
-            _logger.warning("Could not read %s (%s); trying again in %g s.", path, error, delay)
+        except Exception as error:
+            if not may_pass(error):
+                raise
+            _logger.warning("%s; trying again in %g s.", describe(error), delay)
             time.sleep(delay)
+    return action()
+
+
+def with_retries(action: Callable[[], _Result], path: str) -> _Result:
+    """Retries a read of `path`, and raises a `StorageError` if the storage keeps failing."""
+    try:
+        return retry(
+            action,
+            RETRY_DELAYS_SECS,
+            may_pass=lambda error: (
+                isinstance(error, OSError) and not isinstance(error, FedtrainError)
+            ),
+            describe=lambda error: f"Could not read {path} ({error})",
+        )
+    except FedtrainError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Could not read {path}: {error}. Nothing was deleted. Check the permissions "
+            "and the mount or connection, then run the same command again."
+        ) from error

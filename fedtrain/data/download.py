@@ -3,43 +3,37 @@
 import hashlib
 import http.client
 import logging
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 from fedtrain.core.errors import FedtrainError
+from fedtrain.core.retries import retry
 
 _log = logging.getLogger(__name__)
 
-_ATTEMPTS = 3
-_FIRST_PAUSE_SECS = 1.0
+_RETRY_DELAYS_SECS = (1.0, 2.0)
+_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
 _TIMEOUT_SECS = 60
 _CHUNK_BYTES = 1 << 20
 
 
 def download(url: str, target: Path, digest: str | None) -> None:
-    """Writes `url` to `target`. `digest` is such as `sha256:<hex>`, where one is known."""
+    """Writes `url` to `target`. `digest` is the expected hash, as `sha256:<hex>`, if known."""
     _log.info("Downloading %s", url)
     algorithm, _, expected = (digest or "sha256:").partition(":")
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            found = _fetch(url, target, algorithm)
-            break
-        except (
-            urllib.error.URLError,
-            http.client.HTTPException,
-            ConnectionError,
-            TimeoutError,
-        ) as e:
-            is_final = isinstance(e, urllib.error.HTTPError) and e.code < 500 and e.code != 429
-            if is_final or attempt == _ATTEMPTS:
-                raise FedtrainError(
-                    f"Cannot download {url}: {getattr(e, 'reason', e)}. Check the network, or pass "
-                    "--data_mirror, or fetch the file elsewhere and give its path as --data."
-                ) from e
-            _log.warning("The download failed (%s). Trying again.", getattr(e, "reason", e))
-            time.sleep(_FIRST_PAUSE_SECS * attempt)
+    try:
+        found = retry(
+            lambda: _fetch(url, target, algorithm),
+            _RETRY_DELAYS_SECS,
+            may_pass=_may_pass,
+            describe=lambda error: f"The download failed ({_reason(error)})",
+        )
+    except _NETWORK_ERRORS as error:
+        raise FedtrainError(
+            f"Cannot download {url}: {_reason(error)}. Check the network, or pass "
+            "--data_mirror, or fetch the file elsewhere and give its path as --data."
+        ) from error
     if expected and found != expected:
         raise FedtrainError(
             f"{url} has the {algorithm} hash {found}, not {expected}, so it was not kept. "
@@ -47,7 +41,19 @@ def download(url: str, target: Path, digest: str | None) -> None:
         )
 
 
+def _may_pass(error: Exception) -> bool:
+    """A busy or failing server may recover, but asking again will not bring a missing file."""
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code == http.HTTPStatus.TOO_MANY_REQUESTS
+    return isinstance(error, _NETWORK_ERRORS)
+
+
+def _reason(error: Exception) -> object:
+    return getattr(error, "reason", error)
+
+
 def _fetch(url: str, target: Path, algorithm: str) -> str:
+    """Makes one attempt at the download, and returns the hash of what it wrote."""
     from tqdm import tqdm
 
     digest = hashlib.new(algorithm, usedforsecurity=False)

@@ -50,7 +50,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "_FIRST_PAUSE_SECS", 0)
+    monkeypatch.setattr(download, "_RETRY_DELAYS_SECS", [0] * len(download._RETRY_DELAYS_SECS))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.faults = {}, [], []
         server.stalled = threading.Event()
