@@ -1,12 +1,21 @@
 """Taking a client as Python code has it: a pair of arrays, or a batched `tf.data.Dataset`."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
-from fedtrain.data.clients import ArrayClient, BatchedClient, Client, Examples, Features
+from fedtrain.data.clients import (
+    ArrayClient,
+    BatchedClient,
+    Client,
+    Examples,
+    Features,
+    join_rows,
+    map_examples,
+)
 from fedtrain.data.records import array_records
 
 _INFINITE_CARDINALITY = -1
@@ -32,8 +41,9 @@ def as_client(obj: Any, default_id: str) -> Client:
     batches = [(x, y) for x, y in batches if len(y)]
     if not batches:
         return BatchedClient(default_id, np.zeros(0, np.float32), np.zeros(0, np.float32), ())
-    xs, ys = zip(*batches, strict=True)
-    return BatchedClient(default_id, _join(xs, name), _join(ys, name), tuple(map(len, ys)))
+    map_examples(functools.partial(_check_shapes, name), *batches)
+    x, y = join_rows(*batches)
+    return BatchedClient(default_id, x, y, tuple(len(labels) for _, labels in batches))
 
 
 def elements_of(dataset: Any, name: str) -> Iterable[Any]:
@@ -66,13 +76,10 @@ def _narrow(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
-def _join(batches: Any, name: str) -> Any:
-    if isinstance(batches[0], dict):
-        return {key: _join([batch[key] for batch in batches], name) for key in batches[0]}
+def _check_shapes(name: str, *batches: np.ndarray) -> None:
     shapes = {batch.shape[1:] for batch in batches}
     if len(shapes) > 1:
         raise UsageError(
             f"{name} has examples of shapes {sorted(shapes)[:3]}. Pad all batches to one shape, "
             "as with `padded_batch(size, padded_shapes=...)`."
         )
-    return np.concatenate(batches)

@@ -1,9 +1,10 @@
 """Comparing names and categories as people do: case and stray spaces make no difference."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+
+from fedtrain.core.messages import did_you_mean
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")
@@ -57,10 +58,15 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def suggestion(wanted: str, known: Sequence[str], otherwise: str | None = None) -> str:
-    """Returns a sentence that offers the nearest known name, or else lists them."""
+    """Returns a sentence that offers the nearest known name, or one that contains `wanted`.
+
+    If there is neither, it returns `otherwise`, which by default lists the known names.
+    """
     by_key = {column_key(name): name for name in known}
     key = column_key(wanted)
-    near = difflib.get_close_matches(key, by_key, n=1, cutoff=0.7)
+    # Keys are compared, but the sentence must give the name as the data spells it.
+    hint = did_you_mean(key, by_key)
+    near = [other for other in by_key if hint.endswith(f" {other}?")]
     near = near or [other for other in by_key if len(key) > 2 and key in other]
     if near:
         return f"Did you mean {by_key[near[0]]!r}?"

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from fedtrain.data.clients import Client, Examples, Features
+from fedtrain.data.clients import Client, Examples, Features, take_rows
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.encoders.text import Characters
@@ -128,15 +127,11 @@ def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) 
     if preprocessing.is_bulky(records) or not len(records):
         spans = zip(part.ids, bounds[:-1], bounds[1:], strict=True)
         return [on_demand(HeldRecords(id_, records.take(np.arange(a, b)))) for id_, a, b in spans]
-    x, y = preprocessing.encode(records)
+    examples, finishing = preprocessing.encode(records), preprocessing.finishing
+    # A long text makes several examples, so positions among records and among examples differ.
     offsets = np.append(0, np.cumsum(preprocessing.rows_in(records)))[bounds].tolist()
-    return [
-        CompactClient(id_, b - a, _rows(x, a, b), _rows(y, a, b), preprocessing.finishing)
-        for id_, a, b in zip(part.ids, offsets[:-1], offsets[1:], strict=True)
-    ]
-
-
-def _rows(values: Any, start: int, end: int) -> Any:
-    if isinstance(values, dict):
-        return {name: array[start:end] for name, array in values.items()}
-    return None if values is None else values[start:end]
+    clients = []
+    for client_id, start, end in zip(part.ids, offsets[:-1], offsets[1:], strict=True):
+        x, y = take_rows(examples, slice(start, end))
+        clients.append(CompactClient(client_id, end - start, x, y, finishing))
+    return clients

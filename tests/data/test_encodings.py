@@ -151,7 +151,7 @@ def test_the_flag_reaches_tables_folders_and_test_data(name, text, tmp_path):
 
 
 def test_the_flag_reaches_running_text(tmp_path):
-    path = write(tmp_path / "t.txt", "καλή μέρα\nκαλή νύχτα\n".encode("cp1253"))
+    path = write(tmp_path / "t.txt", "καλή μέρα καλή νύχτα".encode("cp1253"))
     data = load(path, model="word_lstm", encoding="cp1253")
     assert inference.token_names(data.assets)[1:-3] == ["καλή", "μέρα", "νύχτα"]
 

@@ -218,6 +218,21 @@ def test_a_y_in_the_data_is_not_taken_for_the_header(tmp_path):
         load(path, label_column="prty")
 
 
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("hart_rate", "Did you mean 'Heart Rate'?"),
+        ("chol", "Did you mean 'Serum cholesterol (mg/dl)'?"),
+        ("zip", "There are: 'Heart Rate', 'Serum cholesterol (mg/dl)', 'label'."),
+    ],
+)
+def test_a_column_is_suggested_as_the_file_spells_it(typed, advice, tmp_path):
+    path = write(tmp_path / "t.csv", "Heart Rate,Serum cholesterol (mg/dl),label\n1,2,a\n3,4,b\n")
+    with pytest.raises(UsageError) as refusal:
+        load(path, drop_columns=typed)
+    assert str(refusal.value).endswith(advice)
+
+
 def test_ids_that_differ_in_leading_zeros_are_two_clients(tmp_path, warnings_logged):
     data = load(write(tmp_path / "t.csv", "client,a,label\n007,1,0\n7,2,1\n7.0,3,1\n"))
     assert {client.id: client.num_examples for client in data.train} == {"007": 1, "7": 2}
