@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data.names import listing, natural_order
+from fedtrain.data.records import Records, objects
 
 _log = logging.getLogger(__name__)
 
@@ -102,6 +103,25 @@ def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
         for file in by_kind[kind]
     ]
     return kind, {"train": files} if kind == "idx" else _by_role(path, files, kind)
+
+
+def image_records(files: list[DataFile], name: str) -> Records:
+    """Returns the paths of images, with the class and the client that their folders name.
+
+    The layout is client/class/image, class/image, or bare images. No image is opened yet.
+    """
+    depth = collections.Counter(len(file.names) for file in files).most_common(1)[0][0]
+    for file in files:
+        if len(file.names) != depth or depth > 3:
+            raise UsageError(
+                f"{file.path} is {len(file.names) - 1} folder(s) deep. Arrange all images of "
+                f"{name} as class/image, or all as client/class/image."
+            )
+    columns = {"file": objects(str(file.path) for file in files)}
+    if depth > 1:
+        columns["label"] = objects(file.names[-2] for file in files)
+    clients = objects(file.client for file in files) if depth == 3 else None
+    return Records("images", name, columns, clients)
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:

@@ -13,18 +13,7 @@ from fedtrain.data.fitting import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.layout import DataFile
 from fedtrain.data.names import listing, suggestion
 from fedtrain.data.preprocessing import Preprocessing
-from fedtrain.data.readers import (
-    delimited,
-    hdf5,
-    idx,
-    images,
-    in_memory,
-    json_files,
-    npz,
-    parquet,
-    sqlite,
-    text,
-)
+from fedtrain.data.readers import delimited, hdf5, idx, in_memory, json_files, npz, parquet, sqlite
 from fedtrain.data.readers.files import check_compression_suffix
 from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, concatenate, owned_by
@@ -117,7 +106,7 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
 
 def _read_files(kind: str, files: list[DataFile], name: str, hints: TableHints) -> Part:
     if kind == "images":
-        return images.read(files, name)
+        return layout.image_records(files, name)
     if kind in ("hdf5", "sqlite") and len(files) > 1:
         raise UsageError(
             f"{name} holds several data sets: {listing(file.path.name for file in files)}. "
@@ -139,7 +128,7 @@ def _read_file(kind: str, path: Path, hints: TableHints) -> Part:
     if kind == "hdf5":
         return hdf5.read(path)
     if kind == "text":
-        return text.read(path, hints)
+        return delimited.read_txt(path, hints)
     if kind in _WHOLE_SET_READERS:
         source = _WHOLE_SET_READERS[kind](path)
         return source.train

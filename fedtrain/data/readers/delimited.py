@@ -1,4 +1,7 @@
-"""CSV and TSV, as programs and spreadsheets save them. Row numbers are a spreadsheet's."""
+"""CSV, TSV and .txt files, as programs and spreadsheets save them.
+
+Messages number the rows as a spreadsheet would, so that the user can find them.
+"""
 
 import collections
 import csv
@@ -28,22 +31,36 @@ _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?|average:?|mean:?")
 
 
-def read(path: Path, hints: TableHints, text: str | None = None) -> Records:
-    text = read_text(path, hints.encoding) if text is None else text
+def read(path: Path, hints: TableHints) -> Records:
+    """Reads a CSV or TSV file."""
+    return _read_table(path, read_text(path, hints.encoding), hints)
+
+
+def read_txt(path: Path, hints: TableHints) -> Records:
+    """Reads a .txt file as one snippet for each line that is not blank, unless it is a table."""
+    text = read_text(path, hints.encoding)
+    if _names_columns(text, hints):  # Excel saves tab-separated tables as .txt.
+        return _read_table(path, text, hints)
+    lines = [line.strip() for line in text.split("\n")]
+    rows = np.flatnonzero([bool(line) for line in lines])
+    return Records("arrays", str(path), {"text": objects(lines)[rows]}, rows=rows + 1)
+
+
+def _read_table(path: Path, text: str, hints: TableHints) -> Records:
     if declared := _DECLARATION.match(text):
         delimiter, text = declared[1], "\n" + text[declared.end() :]
     else:
-        delimiter = find_delimiter(text)
+        delimiter = _find_delimiter(text)
     try:
         body = _read_body(path, _rows(path, text, delimiter, strict=True), hints)
     except csv.Error:  # Perhaps no more than a space after a closing quote.
         body = _read_body(path, _rows(path, text, delimiter, strict=False), hints)
-    del text
+    del text  # Frees a large file's text before its columns are built.
     rows = np.array(body.row_numbers, np.intp)
     return table_records(str(path), body.header, body.columns(), hints, rows, delimiter)
 
 
-def find_delimiter(text: str) -> str:
+def _find_delimiter(text: str) -> str:
     """Returns the delimiter that cuts the most rows to one width."""
 
     def score(delimiter: str) -> tuple[int, int]:
@@ -53,10 +70,10 @@ def find_delimiter(text: str) -> str:
     return max(_DELIMITERS, key=score)
 
 
-def names_columns(text: str, hints: TableHints) -> bool:
+def _names_columns(text: str, hints: TableHints) -> bool:
     """Whether text is mostly rows of one width, one of which names an expected column."""
     wanted = set(map(column_key, hints.names))
-    rows = _sample(text, find_delimiter(text))[:20]
+    rows = _sample(text, _find_delimiter(text))[:20]
     widths = collections.Counter(map(len, rows))
     full = [row for row in rows if len(row) > 1 and 2 * widths[len(row)] > len(rows)]
     return any(not wanted.isdisjoint(map(column_key, row)) for row in full)
