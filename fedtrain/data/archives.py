@@ -1,4 +1,7 @@
-"""Unpacking archives into the cache, within limits, and so that a killed job leaves no half."""
+"""Unpacking archives into the cache, within size limits.
+
+A folder appears in the cache only once it is complete, so a killed job never leaves half of one.
+"""
 
 import contextlib
 import logging
@@ -30,7 +33,10 @@ def needs_unpacking(path: Path) -> bool:
 
 
 def unpacked(path: Path, cache: Path) -> Path:
-    """Returns the folder in the cache that holds an archive's content, past any sole subfolder."""
+    """Returns the folder in the cache that holds an archive's content.
+
+    Many archives wrap everything in a single folder. That folder is then the one returned.
+    """
     folder = cache / "unpacked" / f"{path.name}-{digest_file(path)[:16]}"
     with building(folder) as scratch:
         if scratch:
@@ -56,7 +62,7 @@ def building(folder: Path) -> Iterator[Path | None]:
             if folder.is_dir():
                 yield None
                 return
-            shutil.rmtree(scratch, ignore_errors=True)  # A killed job's.
+            shutil.rmtree(scratch, ignore_errors=True)  # A killed job may have left one.
             scratch.mkdir()
             try:
                 yield scratch
@@ -94,7 +100,7 @@ def unpack(path: Path, folder: Path) -> None:
     except OSError as error:
         if error.errno is not None:
             raise
-        raise damaged(path, error) from error  # So bz2 reports it.
+        raise damaged(path, error) from error  # bz2 reports bad data as an OSError with no errno.
 
 
 def _is_archive(path: Path) -> bool:
@@ -102,6 +108,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    """Yields the name, the stated size and the content of each file in an archive."""
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive:
             for info in archive.infolist():
@@ -133,7 +140,7 @@ def _target(folder: Path, name: str, archive: Path) -> Path:
 
 
 def _flush(folder: Path) -> None:
-    """Without this, a power cut could leave a finished folder of empty files."""
+    """Forces the files to disk, or a power cut could leave a finished folder of empty files."""
     for file in folder.rglob("*"):
         descriptor = os.open(file, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Taking a client as Python code has it: a pair of arrays, or a batched `tf.data.Dataset`."""
+"""Making a client from Python objects: a pair of arrays, or a batched `tf.data.Dataset`."""
 
 import functools
 from collections.abc import Iterable, Mapping

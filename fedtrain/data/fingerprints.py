@@ -1,4 +1,7 @@
-"""Digests of content, by which a resumed run knows its data wherever it has been moved."""
+"""Fingerprints of the data's content, by which a resumed run knows it even after a move.
+
+Checkpoints hold these values, so a change to how they are computed stops old runs from resuming.
+"""
 
 import functools
 import os
@@ -16,6 +19,7 @@ _MOST_BLOCKS = 1024
 
 
 def fingerprint(parts: Iterable[Part | None]) -> str:
+    """Returns one digest for the training, validation and test parts together."""
     digests = [
         "" if part is None else part.digest() if isinstance(part, Store) else digest_records(part)
         for part in parts
@@ -24,7 +28,7 @@ def fingerprint(parts: Iterable[Part | None]) -> str:
 
 
 def digest_records(records: Records) -> str:
-    """Covers the cells as read, so line ends, encodings and delimiters make no difference."""
+    """Digests the cells as read, so line ends, encodings and delimiters make no difference."""
     digest = xxhash.xxh3_128()
     columns = {**records.columns, "": records.clients}
     for name, values in columns.items():
@@ -43,13 +47,14 @@ def digest_records(records: Records) -> str:
 
 
 def digest_file(path: str | Path) -> str:
-    """Covers a whole file up to 1 GiB; of a larger one, its size and 1 GiB spread over it."""
+    """Digests a file of up to 1 GiB whole. Of a larger one, it samples 1 GiB evenly."""
     status = os.stat(path)
     return _digest_file(os.fspath(path), status.st_size, status.st_ino, status.st_ctime_ns)
 
 
-@functools.lru_cache(maxsize=4)  # A file's splits are digested one after another.
+@functools.lru_cache(maxsize=4)  # Each split of a file asks for the same digest.
 def _digest_file(path: str, size: int, *version: int) -> str:
+    """`version` is only there to miss the cache once the file has changed."""
     digest = xxhash.xxh3_128(str(size).encode())
     blocks = -(-size // _BLOCK_BYTES)
     with open(path, "rb") as file:

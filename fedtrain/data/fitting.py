@@ -26,7 +26,11 @@ _TEXT_MODES = ("characters", "words", "bag_of_words")
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What each column is for. What `saved` holds for the same purpose is never fitted again."""
+    """What each column is for, and which kind of preprocessing applies.
+
+    `saved` is the preprocessing of a checkpoint, if the run starts from one. Its encoders are
+    reused wherever they suit, because the model's weights were trained on their output.
+    """
 
     settings: DataSettings
     saved: Preprocessing | None
@@ -46,6 +50,7 @@ class Plan:
 
     @property
     def saved_inputs(self) -> InputEncoder | None:
+        """The checkpoint's encoder of inputs, unless the inputs are now of another kind."""
         if self.saved is None:
             return None
         modes = {self.mode, self.saved.finishing.mode}
@@ -53,6 +58,7 @@ class Plan:
 
     @property
     def saved_labels(self) -> LabelEncoder | None:
+        """The checkpoint's encoder of labels, unless the flags now ask for other labels."""
         labels, settings = self.saved and self.saved.labels, self.settings
         if not labels or column_key(labels.column) != column_key(self.label_column or ""):
             return None
@@ -69,7 +75,7 @@ class Plan:
 def make_plan(
     records: Records, settings: DataSettings, model: str, saved: Preprocessing | None
 ) -> Plan:
-    """Decides from the names and types of the columns alone."""
+    """Decides what each column is for, from the flags and the columns' names and types."""
     text_column = _find_text(records, settings, model)
     label = None
     if settings.label_column:
@@ -80,7 +86,9 @@ def make_plan(
     mode = settings.preprocessing or _choose_mode(records, model, text_column, label)
     was_words = saved and saved.finishing.mode == "words" and text_column == "tokens"
     if was_words and mode == "characters" and not settings.preprocessing:
-        mode = "words"  # With few words, char_lstm was the run's default model.
+        # The saved run read words, even if its model was char_lstm, the default for a small
+        # vocabulary.
+        mode = "words"
     if mode in _TEXT_MODES and text_column is None:
         raise UsageError(
             f"{records.name} has no text to read as {mode.replace('_', ' ')}. Name its column "
@@ -113,7 +121,8 @@ def make_plan(
 def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels | None:
     """Returns the labels' encoder, before any scaling. Tags are left to `fit`.
 
-    All parts count, because stratifying needs the classes before there is a split.
+    It looks at test data as well as training data, because the holdout is stratified by class and
+    so needs the classes before there is a split.
     """
     if plan.label_column is None:
         return None
@@ -168,7 +177,7 @@ def _asks_yes_or_no(settings: DataSettings) -> bool:
 
 
 def _usual_label(records: Records) -> str | None:
-    """`y` comes last, since it may be a coordinate."""
+    """Finds the label by a usual name. `y` is the last choice, since it may be a coordinate."""
     found = [column for name in USUAL_LABELS if (column := records.find(name))]
     if len(found) - bool(records.find("y")) > 1:
         raise UsageError(

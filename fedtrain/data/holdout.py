@@ -13,14 +13,18 @@ PARTS = ("train", "validation", "test")
 
 @dataclasses.dataclass(frozen=True)
 class Holdout:
-    """A client's split depends on its own examples and the seed, never on other clients."""
+    """The shares of the data that are held out, and the seed that picks them.
+
+    A client's split depends only on its own examples and the seed, so adding or removing another
+    client leaves it as it is.
+    """
 
     test_fraction: float
     validation_fraction: float
     seed: int
 
     def sizes(self, total: int) -> dict[str, int]:
-        """Returns the size of each part. Training keeps at least one."""
+        """Returns how many of `total` go to each part. Training keeps at least one."""
         spare = max(total - 1, 0)
         test = min(int(total * self.test_fraction + 0.5), spare)
         validation = min(int(total * self.validation_fraction + 0.5), spare - test)
@@ -33,7 +37,7 @@ class Holdout:
     def split_examples(
         self, client_id: str, total: int, labels: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """Returns the indices of each part, each with the client's mix of labels."""
+        """Returns the indices of each part's examples. All get the same mix of labels."""
         rng = derive_rng(self.seed, client_id=fold(client_id), purpose="holdout")
         return self._split(self.sizes(total), labels, rng)
 
@@ -52,8 +56,8 @@ class Holdout:
     def _split(
         sizes: dict[str, int], labels: np.ndarray | None, rng: np.random.Generator
     ) -> dict[str, np.ndarray]:
-        # Even steps through the examples in label order give each class its share to within one,
-        # and work for a continuous label too.
+        # The examples are sorted by label and then picked at even intervals. That gives each class
+        # its share to within one example, and it works for a continuous label too.
         rest = rng.permutation(sum(sizes.values()))
         if labels is not None:
             rest = rest[np.argsort(labels[rest], kind="stable")]

@@ -22,7 +22,7 @@ from fedtrain.data.stores import Part, read_whole
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A file's examples, in its order."""
+    """A file's examples, encoded for the model and in the file's order."""
 
     x: Features
     y: np.ndarray | None  # None unless every example has a label that the model knows of.
@@ -91,7 +91,8 @@ def _labels(records: Records, preprocessing: Preprocessing) -> np.ndarray | None
     try:
         return labels.encode(records)
     except UsageError:
-        return None  # Predictions need no labels, so a folder may be called `unsorted`.
+        # Predicting needs no labels, so an unknown one, such as a folder `unsorted`, is no error.
+        return None
 
 
 def _other_columns(records: Records, preprocessing: Preprocessing) -> dict[str, np.ndarray]:

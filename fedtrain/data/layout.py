@@ -49,7 +49,7 @@ _ROLE_WORD = re.compile(rf"{_WORD_START}(?i:{'|'.join(sorted(_ROLE_OF, reverse=T
 @dataclasses.dataclass(frozen=True)
 class DataFile:
     path: Path
-    # The folders down to it and its own stem, without words such as `train`.
+    # The names of the folders above the file, then its stem, without words such as `train`.
     names: tuple[str, ...]
 
     @property
@@ -72,7 +72,7 @@ def kind_of(path: Path) -> str | None:
 
 
 def role_of(name: str) -> str | None:
-    """Returns train, test or validation if a name holds such a word, by the last that it holds."""
+    """Returns train, test or validation, if the name has a word for one. The last word wins."""
     words = _ROLE_WORD.findall(name)
     return _ROLE_OF[words[-1].lower()] if words else None
 
@@ -125,7 +125,7 @@ def image_records(files: list[DataFile], name: str) -> Records:
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:
-    """Returns a folder's entries in one order on every machine, without `.DS_Store` and kin."""
+    """Returns a folder's entries in a fixed order, without clutter like `.DS_Store`."""
     with os.scandir(folder) as listed:
         kept = [entry for entry in listed if not _CLUTTER.fullmatch(entry.name)]
     return sorted(kept, key=lambda entry: natural_order(entry.name))
@@ -145,7 +145,7 @@ def sibling(path: Path, role: str) -> Path | None:
 
 
 def _renamed(path: Path, folder: Path, role: str) -> list[Path]:
-    """Returns the entries of `folder` that have the name of `path`, but for its role."""
+    """Returns the entries of `folder` that are named like `path`, with `role` for `train`."""
     if role_of(path.name) != "train" or not folder.is_dir():
         return []
     word = list(_ROLE_WORD.finditer(path.name))[-1]
@@ -155,7 +155,11 @@ def _renamed(path: Path, folder: Path, role: str) -> list[Path]:
 
 
 def _by_role(root: Path, files: list[DataFile], kind: str) -> dict[str, list[DataFile]]:
-    """The role is at one level for all files: train/a.csv, a_train.csv or a/train/cat/1.png."""
+    """Sorts files into train, test and validation by the words in their paths.
+
+    The word may be at any depth, as in train/a.csv, a_train.csv or a/train/cat/1.png, but it must
+    be at the same depth for all files.
+    """
     for level in range(min(len(file.names) for file in files) - (kind == "images")):
         roles = [role_of(file.names[level]) for file in files]
         if set(roles) in ({"train"}, {"test"}):
@@ -169,7 +173,7 @@ def _by_role(root: Path, files: list[DataFile], kind: str) -> dict[str, list[Dat
             return by_role
         elif "test" in roles and None in roles:
             stray, test = (files[roles.index(r)].path.relative_to(root) for r in (None, "test"))
-            if "train" in roles or kind != "images":  # A picture may be of a test tube.
+            if "train" in roles or kind != "images":  # A class of images may be called `test_tube`.
                 raise UsageError(
                     f"{root}: {str(test)!r} is named as test data, and {str(stray)!r} as neither "
                     "train nor test. Put `train` or `test` in every name, or in none."
@@ -179,7 +183,11 @@ def _by_role(root: Path, files: list[DataFile], kind: str) -> dict[str, list[Dat
 
 
 def _without_roles(files: list[DataFile], level: int) -> list[DataFile]:
-    """`train/a_train.csv` is the client `a`. So is `a_train/1.csv`, if there is a `b_train`."""
+    """Removes the role's word from the files' names at `level`, leaving the clients' names.
+
+    `train/a_train.csv` belongs to the client `a`. So does `a_train/1.csv`, provided that another
+    folder such as `b_train` shows that `a` tells clients apart.
+    """
     rests = [_without_role_word(file.names[level]) for file in files]
     are_names = len(set(rests)) > 1 and all(rests)
     stripped = []
@@ -199,7 +207,7 @@ def _without_role_word(name: str) -> str:
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields files, following links but not their loops."""
+    """Yields the files under a folder. Links are followed, unless they lead round in a loop."""
     real = folder.resolve()
     if real in above:
         return

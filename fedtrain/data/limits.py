@@ -10,7 +10,8 @@ MAX_TEXT_BYTES = 2 << 30  # Of one CSV, JSON or text file, uncompressed.
 MAX_MEMORY_BYTES = 32 << 30  # Of arrays that are held whole.
 MAX_UNPACKED_BYTES = 256 << 30
 MAX_ARCHIVE_MEMBERS = 5_000_000
-# Real data packs up to about 30 to 1. Small files are not judged by their ratio.
+# Real data compresses by up to about 30 to 1, so a far higher ratio means trouble. Any file may
+# expand to the allowance, since so little does no harm.
 MAX_EXPANSION = 500
 EXPANSION_ALLOWANCE_BYTES = 256 << 20
 

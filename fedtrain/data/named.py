@@ -25,9 +25,11 @@ _TFF = "https://storage.googleapis.com/tff-datasets-public/"
 
 @dataclasses.dataclass(frozen=True)
 class NamedSet:
+    """A published set: its folder in the cache, and the files to download into it."""
+
     folder: str
     base_url: str
-    files: dict[str, str | None]  # With each one's hash, where one is published.
+    files: dict[str, str | None]  # Each file's name, and its hash where one is published.
     num_classes: int | None = None
     split_prefix: str = ""
 
@@ -109,7 +111,7 @@ def read(name: str, settings: DataSettings) -> Source:
     elif (folder / "mnist.npz").exists():
         source = npz.read(folder / "mnist.npz")
         for part in (source.train, source.test):
-            if isinstance(part, Records):  # As the same set has it in IDX files.
+            if isinstance(part, Records):  # Adds the channel axis, as the IDX reader does.
                 part.columns["x"] = part.columns["x"][..., None]
     else:
         source = idx.read(folder)
@@ -138,6 +140,7 @@ def _by_count(counts: dict[str, str]) -> list[str]:
 
 
 def _fetched(known: NamedSet, settings: DataSettings) -> Path:
+    """Returns the set's folder in the cache, after downloading the set if it is not there."""
     base_url = settings.data_mirror or known.base_url
     if not base_url.startswith(("http://", "https://", "file://")):
         raise UsageError(f"--data_mirror={base_url} must start with https://, http:// or file://.")

@@ -27,13 +27,16 @@ _SIGNS = str.maketrans("\u2212\u2013\u2019", "--'")
 
 @dataclasses.dataclass(frozen=True)
 class Readings:
-    """Each cell's value under either decimal mark, or NaN."""
+    """Each cell's value if the decimal mark is a point, and if it is a comma.
+
+    A value is NaN where the cell is no number under that mark.
+    """
 
     point: np.ndarray
     comma: np.ndarray
 
     def marks_shown(self) -> set[str]:
-        """Returns each mark that some cell could only have been written with."""
+        """Returns each decimal mark that is the only way to read some cell."""
         by_point, by_comma = ~np.isnan(self.point), ~np.isnan(self.comma)
         shown = {"point": by_point & ~by_comma, "comma": by_comma & ~by_point}
         return {mark for mark, cells in shown.items() if cells.any()}
@@ -43,7 +46,7 @@ class Readings:
         return (self.point != self.comma) & ~np.isnan(self.point) & ~np.isnan(self.comma)
 
     def settle(self, mark: str | None) -> np.ndarray:
-        """Returns the values. A cell with two readings takes that of `mark`, or else is NaN."""
+        """Returns one value a cell. One with two readings follows `mark`, or is NaN without."""
         values = np.where(np.isnan(self.point), self.comma, self.point)
         unclear = self.unclear()
         values[unclear] = getattr(self, mark)[unclear] if mark else np.nan
@@ -89,7 +92,7 @@ def _value(form: re.Pattern[str], cell: re.Match[str], sign: str) -> float:
 
 
 def _read_plain(cells: Sequence[str]) -> Readings | None:
-    """Reads a column as programs write it, ten times faster. Returns None for any other."""
+    """A fast path for a column of plain numbers such as `-1.5e3`. Returns None for any other."""
     filled = [cell for cell in cells if cell not in _COMMON_BLANKS]
     joined = "\n".join(filled)
     if not _PLAIN_CHARACTERS.fullmatch(joined):

@@ -63,7 +63,8 @@ def _dirichlet_owners(
         members = np.flatnonzero(labels == label)
         counts = rng.multinomial(len(members), rng.dirichlet(np.full(num_clients, alpha)))
         owners[members] = np.repeat(np.arange(num_clients), counts)
-    # Drawing again until no client is empty may never end, so the largest give one each.
+    # Drawing again until no client is empty might never end. Instead, each empty client gets one
+    # example from the largest.
     sizes = np.bincount(owners, minlength=num_clients)
     for empty in np.flatnonzero(sizes == 0):
         largest = sizes.argmax()

@@ -19,7 +19,10 @@ from fedtrain.data.stores import HeldRecords, Mapped, Part, Store, StoredClient
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompactClient:
-    """A client in memory. Its arrays are views of one shared array, and pickle alone."""
+    """A client in memory, whose examples get their final form when it is loaded.
+
+    Its arrays are views of arrays that all clients share, but pickling it copies only its own rows.
+    """
 
     id: str
     num_examples: int
@@ -91,7 +94,7 @@ class OnDemandClient:
 
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """Records in memory, in order of client."""
+    """Records sorted by client. Those of `ids[i]` end just before position `ends[i]`."""
 
     records: Records
     ids: list[str]
@@ -104,17 +107,19 @@ class Grouped:
 
 
 def strata(classes: Labels | None, records: Records) -> np.ndarray | None:
-    """Returns one class or number for each record, where the labels are such."""
+    """Returns each record's class or number to stratify by, or None for other kinds of label."""
     if classes is None or classes.kind not in ("classification", "regression"):
         return None
-    if classes.kind == "regression":  # Unscaled, so a resumed run has the same ties.
+    # Scaling could round two labels to one value, and a resumed run, which has the scale already,
+    # would then get another split.
+    if classes.kind == "regression":
         values = classes.numbers(records, records.require(classes.column, "--label_column"))
         return values.reshape(len(records), -1)[:, 0]
     return classes.encode(records)
 
 
 def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) -> Sequence[Client]:
-    """Returns a part's clients. Records that name no clients make one, called `name`."""
+    """Returns a part's clients. If the records name no clients, all go to one called `name`."""
     on_demand = functools.partial(OnDemandClient, preprocessing=preprocessing)
     if isinstance(part, Records):
         everything = {name: np.arange(len(part))}

@@ -19,7 +19,7 @@ from fedtrain.data.records import Records
 InputEncoder = ArrayInputs | TableInputs | Characters | Words | BagOfWords
 LabelEncoder = Labels | Tags
 
-# Checkpoints hold these names, and each class's fields.
+# Checkpoints store these names and each class's fields, so renaming either breaks old runs.
 _ENCODERS: dict[str, Any] = {
     "arrays": ArrayInputs,
     "table": TableInputs,
@@ -54,7 +54,7 @@ class Preprocessing:
             ) from error
 
     def to_assets(self) -> dict[str, Any]:
-        """Returns lists, dicts, text and numbers alone."""
+        """Returns the encoders as plain lists, dicts, text and numbers, for a checkpoint."""
         return {
             "inputs": _save(self.inputs),
             "labels": _save(self.labels),
@@ -87,7 +87,10 @@ class Preprocessing:
         return np.ones(len(records), np.intp)
 
     def is_bulky(self, records: Records) -> bool:
-        """Whether these records are better encoded a client at a time, whenever it is loaded."""
+        """Whether the encoded records would be too large to keep in memory.
+
+        If so, each client is encoded anew whenever it is loaded.
+        """
         if records.kind == "images":
             return len(records) * math.prod(self.inputs.shape) > _MOST_BYTES_OF_DECODED_IMAGES
         return isinstance(self.inputs, BagOfWords)

@@ -28,14 +28,14 @@ class Records:
     clients: np.ndarray | None = None
     # For a table's text columns: each cell's value, or NaN where it is not clearly a number.
     numbers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    files: np.ndarray | None = None  # Where the examples come from several.
-    rows: np.ndarray | None = None  # Where they are not 1, 2, 3 and so on.
+    files: np.ndarray | None = None  # Each example's file, if there are several files.
+    rows: np.ndarray | None = None  # Each example's row in its file, if not simply 1, 2, 3...
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
     def take(self, indices: np.ndarray) -> "Records":
-        """Returns these examples, which remember their places."""
+        """Returns the examples at `indices`. They keep their file and row, for messages."""
         return Records(
             self.kind,
             self.name,
@@ -89,7 +89,10 @@ class Records:
         return None
 
     def require(self, name: str, needed_by: str) -> str:
-        """Returns the column of this name. `needed_by` is a flag, or such as `the model`."""
+        """Returns the column of this name, or raises an error that suggests another.
+
+        `needed_by` says in that error who asked for the column: a flag, or `the model`.
+        """
         column = self.find(name)
         if column is None:
             raise UsageError(

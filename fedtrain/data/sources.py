@@ -32,7 +32,12 @@ def open_source(
     siblings: Sequence[str] = (),
     flag: str = "--data",
 ) -> Source:
-    """Reads `data`. For each role in `siblings` that it lacks, looks for a file beside it."""
+    """Reads a named set, a path or a Python object.
+
+    `saved` is a checkpoint's preprocessing, whose columns help to find a table's header. For each
+    role in `siblings` that `data` lacks, such as `test`, a file named for it is looked for beside
+    `data`. `flag` is what messages call the data.
+    """
     hints = _hints(settings, saved)
     try:
         if not isinstance(data, str | os.PathLike):

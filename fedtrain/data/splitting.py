@@ -71,7 +71,7 @@ def split_records(
 def split_store(
     store: Store, classes: Labels | None, holdout: Holdout, settings: DataSettings
 ) -> dict[str, Store]:
-    """Holds out from clients without reading any."""
+    """Holds out examples or clients of a store, without reading any of them yet."""
     if not holdout.held_parts():
         return {"train": store}
     parts = ("train", *holdout.held_parts())
@@ -85,7 +85,7 @@ def split_store(
 
 
 def warn_of_untrained_classes(classes: Labels | None, train: Records) -> None:
-    """A class that only test data has is most often a misspelling."""
+    """Warns of classes that no training example has, which are most often misspellings."""
     if classes is None or not classes.keys:
         return
     counts = np.bincount(classes.encode(train), minlength=classes.num_outputs)

@@ -15,7 +15,10 @@ _SAMPLE_BYTES = 64 << 20
 
 
 class StoredClient(Protocol):
-    """One client's records, read on demand from any thread. It pickles small."""
+    """One client's records, read on demand from any thread.
+
+    It must be small when pickled, because it may be sent to another process.
+    """
 
     @property
     def id(self) -> str: ...
@@ -89,9 +92,10 @@ class Mapped(Sequence[Any]):
 
 
 def sample_of(store: Store, most_clients: int) -> Records:
-    """Returns the records of clients from all over the store, or of all if they are few."""
+    """Returns the records of up to `most_clients` clients, spread evenly over the store."""
     total = len(store.clients)
-    # Steps of the golden ratio cover the range evenly wherever they stop.
+    # Stepping by about 0.618 of the range (the golden ratio) spreads the visits evenly, however
+    # early the loop stops. A step coprime to the total visits no client twice.
     step = next(n for n in range(int(total * 0.618), 2 * total + 2) if math.gcd(n, total) == 1)
     found, size = {}, 0
     for index in (count * step % total for count in range(total)):
@@ -127,6 +131,7 @@ def _joined(store: Store, found: list[Records]) -> Records:
 
 
 def _size_of(records: Records) -> int:
+    """Estimates the bytes that the records take in memory."""
     bytes_a_text = 128
     return sum(
         values.size * (bytes_a_text if values.dtype == object else values.itemsize)

@@ -1,4 +1,4 @@
-"""The figures of who the clients are and how each fares. None where there is nothing to draw."""
+"""Figures of the clients' data and scores. Each is None if there is nothing to draw."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,10 @@ _MAX_NAMED_CLIENTS = 16
 
 
 def client_spread(groups: Sequence[Group], names: Sequence[str]) -> Picture | None:
-    """Each client's score, averaged over seeds: by name if they are few, else as a box."""
+    """Draws each client's score, averaged over seeds, in a panel for each metric in `names`.
+
+    A few clients get a named row each. Many are summed up in a box plot for each group.
+    """
     series = []
     for group in groups:
         tuned = len(comparison.client_scores(group, "after_finetune", "num_examples"))
@@ -58,6 +61,7 @@ def client_spread(groups: Sequence[Group], names: Sequence[str]) -> Picture | No
 
 
 def _draw_box(panel: Any, place: int, values: np.ndarray, colour: str) -> None:
+    """Draws a box plot in row `place`, over a dot for each of up to 500 clients."""
     if not len(values):
         return
     shown = np.sort(values)[np.unique(np.linspace(0, len(values) - 1, 500).astype(int))]
@@ -70,7 +74,7 @@ def _draw_box(panel: Any, place: int, values: np.ndarray, colour: str) -> None:
 
 
 def label_mix(groups: Sequence[Group]) -> Picture | None:
-    """One panel for each different split of the data, up to four."""
+    """Draws each client's examples by class, with a panel for each of up to four partitions."""
     mixes: dict[str, tuple[str, pd.DataFrame]] = {}
     for group in groups:
         if (mix := group.runs[0].label_mix) is not None and len(mixes) < 4:
@@ -90,7 +94,7 @@ def label_mix(groups: Sequence[Group]) -> Picture | None:
         if len(totals) > len(classes):
             counts["all others"] = mix.sum(axis=1) - counts.sum(axis=1)
         is_named = len(mix) <= 12
-        if not is_named:  # Clients of a kind stand together.
+        if not is_named:  # Sorting by commonest class puts similar clients side by side.
             counts = counts.iloc[np.argsort(counts.to_numpy().argmax(axis=1), kind="stable")]
         left, edges = np.zeros(len(mix)), np.arange(len(mix) + 1)
         for name, colour in zip(counts, [*colours, "#bbbbbb"], strict=False):

@@ -14,10 +14,11 @@ from matplotlib.figure import Figure
 from fedtrain.report.table import printable
 
 WIDTH = 9.6  # Inches.
-# Okabe and Ito's colours, which readers with colour blindness tell apart, without their yellow.
+# These are Okabe and Ito's colours, which readers with colour blindness can tell apart. Their
+# yellow is left out.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#444444")
 _STYLE: Any = {
-    "text.parse_math": False,  # A dollar sign in a user's text is a dollar sign.
+    "text.parse_math": False,  # A dollar sign in a user's text must not start a formula.
     "font.size": 9.5,
     "axes.titlesize": 10.5,
     "axes.titlelocation": "left",
@@ -32,7 +33,7 @@ _STYLE: Any = {
     "lines.linewidth": 1.6,
     "figure.constrained_layout.use": True,
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-    "svg.fonttype": "none",  # The browser has fonts for every script.
+    "svg.fonttype": "none",  # Text stays text, so the browser can draw any script.
     "svg.hashsalt": "fedtrain",
     "savefig.dpi": 160,
 }
@@ -40,14 +41,15 @@ _STYLE: Any = {
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    name: str  # Of its files.
+    name: str  # The stem of its files' names.
     title: str
     caption: str
-    files: dict[str, bytes]  # By suffix.
+    files: dict[str, bytes]  # The content of each file, by suffix.
 
 
 @contextlib.contextmanager
 def house_style() -> Iterator[None]:
+    """Applies the report's style to the figures that are made inside the block."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()  # A user's matplotlibrc may ask for LaTeX.
         matplotlib.rcParams.update(_STYLE)
@@ -72,7 +74,7 @@ def line_styles() -> Iterator[dict[str, Any]]:
 
 
 def short(text: str, limit: int = 44) -> str:
-    """Shortens in the middle, since labels tend to differ at their ends."""
+    """Cuts the middle out of a long label, since labels tend to differ at their ends."""
     text = printable(text)
     half = (limit - 1) // 2
     return text if len(text) <= limit else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
@@ -89,6 +91,7 @@ def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) ->
 
 
 def picture(figure: Figure, name: str, title: str, caption: str) -> Picture:
+    """Saves a figure as PNG, PDF and SVG. Dates are left out, so the bytes are repeatable."""
     files = {}
     for suffix, no_date in (("png", {}), ("pdf", {"CreationDate": None}), ("svg", {"Date": None})):
         file = io.BytesIO()

@@ -1,4 +1,4 @@
-"""The figures of learning and of time. None where the runs have nothing to draw."""
+"""Figures of learning and of time. Each is None if the runs give it nothing to draw."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +23,7 @@ _TIME_PARTS = {
 
 
 def learning_curves(groups: Sequence[Group], metric: str) -> Picture:
+    """Draws `metric` and the related columns against the round, with a panel for each."""
     known = comparison.columns_of(groups)
     split, _, name = metric.partition("/")
     wanted = [metric, f"{split}/auc", f"{split}/perplexity", f"validation/{name}"]
@@ -48,7 +49,7 @@ def learning_curves(groups: Sequence[Group], metric: str) -> Picture:
 
 
 def best_so_far(groups: Sequence[Group], metric: str, target: float) -> Picture | None:
-    """The curves that rounds to a target are read from."""
+    """Draws the best value up to each round, which shows when each group reached `target`."""
     figure, (panel,) = drawing.panels(1, 3.4)
     sign, lines = comparison.sign_of(metric), {}
     for group, style in zip(groups, drawing.line_styles(), strict=False):
@@ -75,6 +76,7 @@ def _draw_target(panel: Any, target: float) -> None:
 
 
 def against_bytes(groups: Sequence[Group], metric: str) -> Picture | None:
+    """Draws `metric` against the bytes sent so far, to compare what the methods cost."""
     figure, (panel,) = drawing.panels(1, 3.2)
     lines = {}
     for group, style in zip(groups, drawing.line_styles(), strict=False):
@@ -97,7 +99,10 @@ def against_bytes(groups: Sequence[Group], metric: str) -> Picture | None:
 
 
 def _look_past_the_start(panel: Any, target: float | None = None) -> None:
-    """An untrained model's score would squeeze the differences that matter into a sliver."""
+    """Fits the y axis to the curves without their first tenth.
+
+    Otherwise the untrained model's low score would stretch the axis and hide the later differences.
+    """
     curves = [line.get_ydata() for line in panel.lines]
     later = np.concatenate([[], *(curve[1 + len(curve) // 10 :] for curve in curves)])
     if not np.isfinite(later).any() or min(map(len, curves)) < 6:
@@ -117,6 +122,7 @@ def _bands_caption(groups: Sequence[Group]) -> str:
 
 
 def _draw_band(panel: Any, x: np.ndarray, curves: pd.DataFrame, style: dict[str, Any]) -> Any:
+    """Draws the mean over seeds in a band from lowest to highest, and returns the line."""
     kept = np.unique(np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int))
     x, values = x[kept], curves.to_numpy(float)[kept]
     values[~np.isfinite(values)] = np.nan
@@ -135,6 +141,7 @@ def _use_log_scale(axis: Any, set_scale: Any) -> None:
 
 
 def time_spent(groups: Sequence[Group]) -> Picture | None:
+    """Draws a bar for each group, split into training, evaluation and the rest."""
     groups = [group for group in groups if group.counted]
     if not groups:
         return None

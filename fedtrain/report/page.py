@@ -29,6 +29,11 @@ class Report:
 def build_report(
     runs: Sequence[Run], title: str, metric: str | None = None, target: float | None = None
 ) -> Report:
+    """Returns the page that compares `runs`, with its figures and tables as files.
+
+    `metric` is the column to compare by, and `target` is the value that rounds are counted to. Both
+    are chosen from the runs if left out.
+    """
     groups = comparison.group_runs(runs)
     metric = _checked_metric(comparison.columns_of(groups), metric)
     drawn = _best_groups(groups, metric)
@@ -79,12 +84,13 @@ def _checked_metric(columns: list[str], metric: str | None) -> str | None:
 
 
 def _best_groups(groups: list[Group], metric: str | None) -> list[Group]:
-    """Returns as many groups as one figure can show, in their own order."""
+    """Returns the best groups by `metric`, as many as a figure can show, in the given order."""
     if metric is None:
         return groups[:_MAX_GROUPS_DRAWN]
 
     def rank(group: Group) -> tuple[bool, float]:
         mean, _ = comparison.mean_and_deviation(group.final_values(metric))
+        # A group whose mean is NaN comes last.
         return mean != mean, -comparison.sign_of(metric) * mean
 
     best = {group.label for group in sorted(groups, key=rank)[:_MAX_GROUPS_DRAWN]}

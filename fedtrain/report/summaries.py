@@ -17,6 +17,7 @@ def _over_seeds(groups: Sequence[Group]) -> str:
 
 
 def summary(groups: Sequence[Group], metric: str | None) -> Table:
+    """Returns each group's results at its last evaluation."""
     columns = _summary_columns(groups, metric)
     rows: list[list[Cell]] = []
     for group in groups:
@@ -40,6 +41,7 @@ def summary(groups: Sequence[Group], metric: str | None) -> Table:
 
 
 def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
+    """Returns each group's results at the round of its best model, where runs kept one."""
     columns = _summary_columns(groups, metric)
     rows: list[list[Cell]] = []
     for group in groups:
@@ -70,6 +72,7 @@ def _summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:
 
 
 def to_target(groups: Sequence[Group], metric: str, target: float) -> Table:
+    """Returns the rounds and the bytes that each group needed for `metric` to reach `target`."""
     sign = comparison.sign_of(metric)
     found = []
     for group in groups:
@@ -97,7 +100,7 @@ def to_target(groups: Sequence[Group], metric: str, target: float) -> Table:
 
 
 def per_client(groups: Sequence[Group], name: str) -> Table | None:
-    """A row for each client and a column for each group, of one metric."""
+    """Returns the metric `name`, with a row for each client and a column for each group."""
     scores = [(group.label, comparison.client_scores(group, "eval", name)) for group in groups]
     scores = [(label, frame) for label, frame in scores if len(frame)]
     sizes = {

@@ -10,7 +10,8 @@ from fedtrain.report.comparison import mean_and_deviation
 
 _LATEX_ESCAPES = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # After \\, these start an option.
+    # LaTeX would take a `[` or `*` that starts a row for an option of the `\\` before it.
+    **{character: f"{{{character}}}" for character in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -45,12 +46,13 @@ Cell = str | int | Estimate
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    name: str  # Of its files.
+    name: str  # The stem of its files' names.
     title: str
     caption: str
     header: list[str]
     rows: list[list[Cell]]
-    csv_only: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Last columns.
+    # Further columns, which only the CSV file has.
+    csv_only: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_numeric(self) -> list[bool]:
@@ -71,7 +73,7 @@ class Table:
         )
 
     def to_csv(self) -> str:
-        """Gives numbers in full, and each deviation a column of its own."""
+        """Returns CSV with unrounded numbers, and a separate column for each deviation."""
         columns: list[list[object]] = []
         for place, name in enumerate(self.header):
             cells = [row[place] for row in self.rows]
@@ -107,6 +109,7 @@ def printable(text: str) -> str:
 
 def _latex(text: str) -> str:
     escaped = "".join(_LATEX_ESCAPES.get(character, character) for character in text)
+    # LaTeX would join the hyphens of a --flag into one dash.
     return re.sub("-(?=-)", "-{}", escaped)
 
 

@@ -98,7 +98,7 @@ class ArrayInputs:
 
 
 def input_columns(records: Records, not_inputs: Collection[str]) -> list[str]:
-    """Returns `x` if it is there. Otherwise every array is an input, but for other labels."""
+    """Returns `x` if there is one, and otherwise all arrays that are not named like labels."""
     offered = [name for name in records.columns if name not in not_inputs]
     columns = [name for name in offered if name == records.find("x")] or [
         name for name in offered if not column_key(name).endswith(("label", "labels"))
@@ -119,6 +119,7 @@ def _numeric(records: Records, column: str) -> np.ndarray:
 
 
 def _choose_dtype(array: np.ndarray, is_raw: bool) -> str:
+    """Returns the dtype to keep an input in. Pixels stay bytes, to be scaled when loaded."""
     if array.dtype.kind not in "iu" or not array.size:
         return "float32"
     lowest, highest = int(array.min()), int(array.max())
@@ -129,7 +130,11 @@ def _choose_dtype(array: np.ndarray, is_raw: bool) -> str:
 
 
 def _same_layout(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Whether a reshape keeps each value's meaning, as it would not from channels first."""
+    """Whether reshaping `found` to `wanted` keeps each value's meaning.
+
+    Flattening does, and so does adding an axis of length 1. Channels first to channels last does
+    not.
+    """
     sides = [[side for side in shape if side != 1] for shape in (found, wanted)]
     is_flat = min(map(len, sides)) <= 1
     return sides[0] == sides[1] or (is_flat and math.prod(found) == math.prod(wanted))

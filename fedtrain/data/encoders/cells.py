@@ -18,9 +18,10 @@ from fedtrain.data.records import Records, as_text, factorize
 _log = logging.getLogger(__name__)
 
 _MISSING = frozenset(("", "na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#na", "\\n", "?"))
-# Among categories these may mean something: no symptoms, or a negative test.
+# These count as missing only among numbers. As categories they may mean something, such as no
+# symptoms or a negative test.
 _MISSING_NUMBER = _MISSING | {"none", "nil", "missing", "-", "--", "."}
-_FULL_STOP = re.compile(r"(?<=[^\W\d])\.$")  # After a letter.
+_FULL_STOP = re.compile(r"(?<=[^\W\d])\.$")  # A full stop that ends a word, as in `normal.`
 _TRUE = frozenset(("true", "yes", "t", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"))
 _FALSE = frozenset(("false", "no", "f", "n", "0", "falsch", "nein", "faux", "non", "falso"))
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}e\+\d\d")
@@ -30,8 +31,8 @@ _SPREADSHEET_ERROR = re.compile(r"#(div/0!|value!|ref!|name\?|num!|null!|#+)")
 class Categories(NamedTuple):
     """A column as categories, in their natural order."""
 
-    keys: list[str]  # What all spellings share.
-    names: list[str]  # The commonest spelling.
+    keys: list[str]  # For each category, the folded text that its spellings share.
+    names: list[str]  # For each category, its commonest spelling.
     codes: np.ndarray  # Each cell's index among them, or -1 if it is missing.
 
     def first_row(self, code: int) -> int:
@@ -42,7 +43,7 @@ class Numbers(NamedTuple):
     """A column as numbers."""
 
     values: np.ndarray  # NaN if missing or unread.
-    unread: np.ndarray  # The rows that hold something else.
+    unread: np.ndarray  # The rows that are neither a number nor missing.
 
 
 def missing_codes(records: Records, column: str, declared: Sequence[str]) -> list[str]:
@@ -67,7 +68,10 @@ def is_boolean(keys: Sequence[str]) -> bool:
 
 
 def category_key(text: str, number: float = math.nan) -> str:
-    """Returns one key for `2`, `2.0` and `2,00`. Digits alone stay as they are, for `007`."""
+    """Returns the key that a category's spellings share, such as `2` for `2.0` and `2,00`.
+
+    Text that is all digits stays as it is, so that `007` and `7` remain different.
+    """
     if math.isnan(number) or text.isdigit():
         return _FULL_STOP.sub("", fold(text))
     return as_text(number)
@@ -168,7 +172,7 @@ def refuse_number(records: Records, column: str, rows: np.ndarray, fix: str = ""
 
 
 def refuse_unclear_cells(records: Records, column: str, rows: np.ndarray) -> None:
-    """Stops a number with two readings, or a formula's error, from passing for a category."""
+    """Refuses an ambiguous number or a spreadsheet error, which would pass for a category."""
     distinct, codes = factorize(records.columns[column][rows])
     is_unclear = [
         bool(not np.isnan(read_cell(cell)).all() or _SPREADSHEET_ERROR.fullmatch(fold(cell)))
@@ -179,6 +183,7 @@ def refuse_unclear_cells(records: Records, column: str, rows: np.ndarray) -> Non
 
 
 def _merge(names: list[str], keys: list[str], codes: np.ndarray) -> Categories:
+    """Merges the spellings that share a key into one category. An empty key means missing."""
     counts = np.bincount(codes, minlength=len(names)).tolist()
     name_of: dict[str, str] = {}
     for _, name, key in sorted(zip([-count for count in counts], names, keys, strict=True)):

@@ -1,7 +1,7 @@
 """The last step to model-ready examples, taken each time that a client is loaded.
 
-It is what would multiply the memory if done once (bytes to floats, a target that repeats the
-input), or what must differ from round to round (random crops).
+Two kinds of work wait until then. Some would multiply the memory if their results were kept, such
+as turning bytes into floats. Others must differ from round to round, such as random crops.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ class Finishing:
     mode: str  # A value of --preprocessing.
     crop_size: int = 0
     distorts: bool = False
-    inverts: bool = False  # Federated EMNIST's ink is 0, and the autoencoder's must be 1.
+    inverts: bool = False  # Federated EMNIST stores ink as 0, and the autoencoder expects it as 1.
 
     def apply(self, stored: Features, y: Any, rng: np.random.Generator | None = None) -> Examples:
         if isinstance(stored, dict):

@@ -18,12 +18,17 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def common_shape(files: Collection[str], side: int | None) -> tuple[int, int, int]:
-    """Returns the commonest size, or `side` square. One colour image makes all colour."""
+    """Returns the height, width and channels that all images are decoded to.
+
+    The size is `side` square if that is given, and otherwise the images' own. If any image is in
+    colour, there are three channels.
+    """
     by_size = collections.defaultdict(list)
     channels = 1
     for file in files:
         with _opened(file) as image:
-            # Asking a PNG that shows no sign of EXIF data would decode it.
+            # `getexif` would decode a whole PNG in search of EXIF data, so it is called only where
+            # the header has some.
             has_exif = "exif" in image.info
             is_turned = has_exif and image.getexif().get(_ORIENTATION_TAG, 1) > 4
             by_size[image.size[::-1] if is_turned else image.size].append(file)
@@ -36,7 +41,7 @@ def common_shape(files: Collection[str], side: int | None) -> tuple[int, int, in
             f"The images are {width}x{height} pixels; the limit for a model's input is "
             f"{limits.MAX_INPUT_SIDE} a side. Shrink them with a flag such as --image_size=128."
         )
-    if others and not side:  # A large set is decoded only as its clients are sampled.
+    if others and not side:  # Fail now, because a large set is decoded only during training.
         raise _wrong_size(by_size[others[0]][0], others[0], usual)
     return height, width, channels
 
@@ -104,7 +109,7 @@ def _is_grey(image: Any) -> bool:
 def _in_mode(image: Any, mode: str) -> Any:
     from PIL import Image
 
-    # Pillow's own conversion clips these at 255, which would turn a scan white.
+    # Pillow would clip 16-bit pixels at 255, which turns a scan white, so they are scaled here.
     if image.mode.startswith("I"):
         image = Image.fromarray(np.rint(np.clip(image, 0, 65535) / 257).astype(np.uint8))
     elif image.mode == "F":

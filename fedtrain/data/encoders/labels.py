@@ -1,4 +1,4 @@
-"""The label column as targets: classes, yes or no, numbers, or several yes-or-nos."""
+"""The label column as targets: a class, yes or no, numbers, or several labels at once."""
 
 import dataclasses
 import logging
@@ -18,12 +18,14 @@ BOOLEAN_KEYS = ["false", "true"]
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
+    """How the label column becomes targets. Checkpoints store these fields."""
+
     column: str
     kind: Any  # A Task's kind.
     num_outputs: int
     missing: list[str] = dataclasses.field(default_factory=list)
     names: list[str] = dataclasses.field(default_factory=list)
-    # The values that the column may hold. None are listed if it holds class numbers.
+    # The values that the column may hold. This is empty if it holds class numbers.
     keys: list[str] = dataclasses.field(default_factory=list)
     positive: list[str] = dataclasses.field(default_factory=list)
     above: float | None = None
@@ -123,6 +125,7 @@ def unlabelled_rows(records: Records, column: str, missing: list[str]) -> np.nda
 
 
 def as_known(key: str, keys: list[str]) -> str:
+    """Returns `key` as `keys` spells it: for a boolean label, `yes` and `1` become `true`."""
     answer = cells.truth(key) if keys == BOOLEAN_KEYS else None
     return key if answer is None else BOOLEAN_KEYS[answer]
 
@@ -132,6 +135,7 @@ def is_one_hot(values: np.ndarray) -> bool:
 
 
 def flattened(records: Records, column: str) -> Records:
+    """Returns the records with a column of shape (n, 1) turned into one of shape (n,)."""
     values = records.columns[column]
     if values.shape[1:] != (1,):
         return records

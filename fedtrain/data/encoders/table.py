@@ -140,7 +140,10 @@ class TableInputs:
 
 
 def _is_identifier(train: Records, name: str) -> bool:
-    """Row numbers would pass for a measurement, and in a sorted file they give the label away."""
+    """Whether a column only numbers or names the rows, in which case it warns.
+
+    Such a column must not be an input: in a sorted file, the row number gives the label away.
+    """
     if _UNNAMED.fullmatch(name):
         reason = "has no name"
     elif _IDENTIFIER.fullmatch(name) and len(factorize(train.columns[name])[0]) == len(train):
@@ -186,11 +189,15 @@ def _refuse_huge(records: Records, column: str, values: np.ndarray) -> None:
 
 
 def _is_spread(values: np.ndarray) -> bool:
-    """Many different numbers make a measurement, even if most cells say `not done`."""
+    """Whether a column has enough different numbers to be a measurement.
+
+    It then stays one even if most of its cells are words, such as `not done`.
+    """
     return len(np.unique(values[~np.isnan(values)])) > _FEW_CATEGORIES
 
 
 def _warn_of_codes(train: Records, name: str) -> None:
+    """Warns of numbers with leading zeros, which are likelier to be codes than amounts."""
     if name not in train.numbers:
         return
     for row, cell in enumerate(map(as_text, train.columns[name][:1000])):
@@ -222,6 +229,8 @@ def _fit_categories(train: Records, name: str, missing: list[str], is_declared: 
 
 
 def _unlike_categories(found: cells.Categories) -> str | None:
+    """Returns what a column of text seems to hold, if that is not categories."""
+
     def most_match(pattern: re.Pattern[str]) -> bool:
         return 2 * sum(bool(pattern.fullmatch(key)) for key in found.keys) > len(found.keys)
 

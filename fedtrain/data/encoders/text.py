@@ -1,7 +1,8 @@
-"""Text as token ids or word counts, and tags as yes-or-nos.
+"""Text as token ids or word counts, and tags as rows of 0 and 1.
 
 These follow Reddi et al., "Adaptive Federated Optimization" (2021). With V entries in the
-vocabulary, 0 pads, 1 to V are the entries, V + 1 is unknown, V + 2 begins and V + 3 ends.
+vocabulary, id 0 is padding and ids 1 to V are the entries. V + 1 stands for anything unknown,
+V + 2 marks the beginning of a text and V + 3 its end.
 """
 
 import collections
@@ -79,13 +80,13 @@ class Tokens(_Text):
         raise NotImplementedError
 
     def _is_framed(self, records: Records) -> bool:
-        """LEAF's windows are cut from running text, so they have no beginning or end."""
+        """Whether texts get begin and end tokens. LEAF's windows of running text do not."""
         return _column(records, self.columns[0]) != "windows"
 
 
 @dataclasses.dataclass(frozen=True)
 class Characters(Tokens):
-    """Each text fills as many rows as it needs."""
+    """Text as character ids. A long text continues over as many rows as it needs."""
 
     @classmethod
     def fit(cls, train: Records, column: str, settings: DataSettings) -> "Characters":
@@ -108,7 +109,7 @@ class Characters(Tokens):
 
 @dataclasses.dataclass(frozen=True)
 class Words(Tokens):
-    """Each text makes one row, of its first words."""
+    """Text as word ids. Each text makes one row, and words that do not fit are dropped."""
 
     @classmethod
     def fit(
@@ -182,7 +183,7 @@ def _texts(records: Records, name: str) -> list[str]:
     values = records.columns[column]
     if values.ndim != 1 or (values.dtype != object and len(values)):
         raise UsageError(f"{records.name}: {column!r} must hold one text for each example.")
-    if records.kind == "table" or column == "text":  # Published sets are taken as they are.
+    if records.kind == "table" or column == "text":  # Published sets keep their exact text.
         return [plain_text(as_text(value)) for value in values]
     return [as_text(value) for value in values]
 
@@ -191,7 +192,8 @@ def _words(records: Records, columns: Sequence[str]) -> list[list[str]]:
     for other in columns[1:]:
         records.require(other, "the model")
     texts = map(" ".join, zip(*(_texts(records, column) for column in columns), strict=True))
-    if _column(records, columns[0]) == "tokens":  # Split already by whoever named it so.
+    # A column of this name is already split into words.
+    if _column(records, columns[0]) == "tokens":
         return [text.split() for text in texts]
     return [_WORD.findall(text.casefold()) for text in texts]
 

@@ -1,1 +1,1 @@
-"""One module per format. Each gives raw records, and knows nothing of models."""
+"""A reader for each file format. Each gives raw records, and knows nothing of models."""

@@ -25,7 +25,8 @@ from fedtrain.data.records import Records, objects
 
 _log = logging.getLogger(__name__)
 
-_DELIMITERS = "\t;|,"  # Of equally good ones, the comma is likeliest to be part of a cell.
+# In order of preference. The comma is last, since it is the likeliest to be part of a cell.
+_DELIMITERS = "\t;|,"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?|average:?|mean:?")
@@ -53,7 +54,7 @@ def _read_table(path: Path, text: str, hints: TableHints) -> Records:
         delimiter = _find_delimiter(text)
     try:
         body = _read_body(path, _rows(path, text, delimiter, strict=True), hints)
-    except csv.Error:  # Perhaps no more than a space after a closing quote.
+    except csv.Error:  # The fault may be as harmless as a space after a closing quote.
         body = _read_body(path, _rows(path, text, delimiter, strict=False), hints)
     del text  # Frees a large file's text before its columns are built.
     rows = np.array(body.row_numbers, np.intp)
@@ -80,7 +81,10 @@ def _names_columns(text: str, hints: TableHints) -> bool:
 
 
 class _Body:
-    """The rows under a header, with one string for each distinct cell of a column."""
+    """Gathers the rows under a header into columns, leaving out notes and totals.
+
+    Equal cells of a column share one string, which saves much memory in a large table.
+    """
 
     def __init__(self, path: Path, header: Row) -> None:
         self.header = header
@@ -108,7 +112,8 @@ class _Body:
 
     def finish(self) -> None:
         self._flush()
-        # Some programs leave out the blank cells that end a row; then they do it every time.
+        # Some programs leave out the blank cells at the end of a row, but then they do so in every
+        # such row. A lone short row, or one among rows that keep their blanks, is an error.
         if self._short and (self._has_blank_end or len(self._short) == 1):
             raise self._wrong_width(*self._short[0])
         if self._short:
@@ -128,7 +133,7 @@ class _Body:
         return [objects(cells) for cells in self._cells]
 
     def _mend(self, number: int, row: Row) -> bool:
-        """Brings a row to the header's width. Returns False if it is no example."""
+        """Pads or trims a row to the header's width. Returns False for a row to leave out."""
         width, filled = len(self.header), filled_cells(row)
         if not filled or self._is_header(row):
             return False
@@ -151,7 +156,7 @@ class _Body:
         return True
 
     def _has_other_delimiter(self, cell: str) -> bool:
-        """Prose has a space after each comma."""
+        """Whether a cell looks like a whole row. A comma with a space after it is just prose."""
         counts = (len(re.findall(rf"\{mark}(?! )", cell)) for mark in _DELIMITERS)
         return not cell.startswith("#") and max(counts) >= len(self.header) - 1
 
@@ -225,7 +230,10 @@ def _reader(text: str, delimiter: str, strict: bool) -> Any:
 
 
 def _lines(text: str) -> Iterator[str]:
-    """StringIO takes four bytes a character, so it gets a piece at a time."""
+    """Yields the lines of the text.
+
+    StringIO takes four bytes for each character, so it is given one piece of the text at a time.
+    """
     start = 0
     while start < len(text):
         end = text.find("\n", start + (1 << 20)) + 1 or len(text)

@@ -43,6 +43,7 @@ def decode_examples(blobs: Iterable[bytes], place: str) -> dict[str, np.ndarray]
 
 @functools.cache
 def _example_class() -> Any:
+    """Builds a message class that parses the same bytes as `tf.train.Example`."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     field = descriptor_pb2.FieldDescriptorProto
@@ -63,6 +64,7 @@ def _example_class() -> Any:
     features.field.add(name="feature", number=1, label=many, type_name=".Entry")
     example = file.message_type.add(name="Example")
     example.field.add(name="features", number=1, label=one, type_name=".Features")
-    pool = descriptor_pool.DescriptorPool()  # Apart from TensorFlow's, which has the same names.
+    # A pool of our own cannot clash with TensorFlow's definitions.
+    pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -67,7 +67,8 @@ def read(path: Path) -> Store:
                 )
             names: list[bytes] = []
             group = hdf5["examples"]
-            group.id.links.iterate(names.append)  # One by one takes far longer.
+            # This is far faster than iterating over the group.
+            group.id.links.iterate(names.append)
     except PermissionError:
         raise
     except (OSError, RuntimeError) as error:
@@ -87,7 +88,7 @@ def _connect(path: Path) -> Any:
         if "locking flag" not in str(error):
             raise
         return h5py.File(path, "r")  # This process has it open already, with locks.
-    # Left alone, the cache grows by hundreds of megabytes as more clients are visited.
+    # Without a cap, HDF5's metadata cache grows by hundreds of megabytes as clients are visited.
     config = file.id.get_mdc_config()
     config.set_initial_size = True
     config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES

@@ -22,8 +22,9 @@ def filled_cells(row: Row) -> list[int]:
 
 
 def find_header(path: Path, top: list[tuple[int, Row]], hints: TableHints) -> int:
-    """Returns the position of the row that has most of the expected names, or the first full one.
+    """Returns the header's position in `top`.
 
+    The header is the row with the most expected names or, if no row has any, the first full row.
     `top` holds the first rows that are not empty, each with its number.
     """
     sizes = [len(filled_cells(row)) for _, row in top]
@@ -35,7 +36,8 @@ def find_header(path: Path, top: list[tuple[int, Row]], hints: TableHints) -> in
     hits = {
         index: len(wanted.intersection(_keys(top[index][1])))
         for index in wide[:_MOST_CANDIDATES]
-        if index <= first or _could_be_names(top[index][1])  # A `Y` in the data is no header.
+        # A row of data may hold a `Y` for yes, which must not pass for the label's name.
+        if index <= first or _could_be_names(top[index][1])
     }
     position = max(hits, key=lambda index: (hits[index], sizes[index]))
     is_named = hits[position] > 0

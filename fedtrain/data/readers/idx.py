@@ -1,4 +1,4 @@
-"""IDX, the format of MNIST: a folder of `train-images-idx3-ubyte` and its kin, gzipped or not."""
+"""IDX, the format of MNIST: files with names like `train-images-idx3-ubyte`, gzipped or not."""
 
 import math
 import struct
@@ -20,7 +20,8 @@ def read(path: Path) -> Source:
     """Reads a folder, or one file together with its images or labels."""
     pairs: dict[str, dict[str, Path]] = {}
     found = path.rglob("*") if path.is_dir() else path.parent.iterdir()
-    for file in sorted(found, reverse=True):  # So that an unpacked copy wins.
+    # In this order, an unpacked copy replaces the .gz one.
+    for file in sorted(found, reverse=True):
         match = layout.IDX_NAME.fullmatch(file.name)
         if match and file.is_file() and not file.name.startswith("."):
             pairs.setdefault(match[1], {})[match[2].lower()] = file

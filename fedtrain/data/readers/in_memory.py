@@ -1,4 +1,7 @@
-"""Data that Python code holds. Libraries' objects are known by their methods, not imported."""
+"""Data that Python code holds: arrays, DataFrames, `tf.data` sets and TFF's `ClientData`.
+
+An object is recognised by its attributes, so that its library need not be imported here.
+"""
 
 import dataclasses
 import functools
@@ -52,7 +55,7 @@ class _TffClient:
 
 
 def _digest(store: Store) -> str:
-    """Reading every client could take hours, so the ids and a few clients stand for them."""
+    """Digests the ids and ten clients, because reading every client could take hours."""
     ids = array_records("", {"ids": objects(client.id for client in store.clients)})
     return digest_records(ids) + digest_records(sample_of(store, 10))
 
@@ -136,7 +139,11 @@ def _join(arrays: list[np.ndarray], is_batched: bool, name: str, key: str) -> np
 
 
 def _is_batched(dataset: Any) -> bool:
-    """Shapes cannot tell after `drop_remainder`, so the steps of the pipeline are asked first."""
+    """Whether a `tf.data.Dataset` gives batches rather than single examples.
+
+    An unknown first dimension usually shows a batch, but `drop_remainder` makes it known. So the
+    pipeline is first searched for a step that batches or unbatches.
+    """
     shapes = [spec.shape for spec in _leaves(dataset.element_spec)]
     if any(shape.rank == 0 for shape in shapes):
         return False

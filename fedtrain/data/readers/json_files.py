@@ -27,8 +27,8 @@ def read(path: Path, hints: TableHints) -> Records:
             return leaf.read(document, str(path))
         if (rows := _rows_of(document)) is not None:
             values = list(enumerate(rows, 1))
-    titles: dict[str, str] = {}  # By key, as first spelt.
-    keys: dict[str, str] = {}
+    titles: dict[str, str] = {}  # The first spelling of each column, by its `column_key`.
+    keys: dict[str, str] = {}  # The column that each spelling belongs to.
     columns: dict[str, list[Any]] = collections.defaultdict(lambda: [None] * len(values))
     for index, (number, row) in enumerate(values):
         if not isinstance(row, dict):
@@ -47,7 +47,11 @@ def read(path: Path, hints: TableHints) -> Records:
 
 
 def _rows_of(document: Any) -> list[Any] | None:
-    """Knows a list of rows, `{"data": rows}`, and the columns that pandas writes by default."""
+    """Returns the rows of a document, or None if it is itself a single row.
+
+    It may be a list of rows, a wrapper like `{"data": rows}`, or a dict of columns as pandas writes
+    by default.
+    """
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     parts = list(document.values())

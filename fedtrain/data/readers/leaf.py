@@ -49,6 +49,7 @@ def _read_user(user: Any, name: str) -> Records:
 
 
 def _in_usual_form(records: Records) -> dict[str, np.ndarray]:
+    """Gives FEMNIST's flat images their shape, and joins a text to its next character."""
     x, y = records.columns["x"], records.columns.get("y")
     if x.dtype != object:
         is_femnist = x.shape[1:] == (784,)

@@ -1,4 +1,7 @@
-"""NumPy's .npz: `x`, `y` and perhaps `client`, or `x_train`, `x_test` and so on. Never pickles."""
+"""NumPy's .npz: `x`, `y` and perhaps `client`, or `x_train`, `x_test` and so on.
+
+Pickled arrays are refused, because loading them could run code.
+"""
 
 import re
 import zipfile

@@ -37,7 +37,8 @@ class _Client:
     split: str
     id: str
     num_records: int
-    spans: list[list[int]] | None  # The first and last row of each stretch; None with an index.
+    # The first and last row of each stretch of the client's rows. None if the file has an index.
+    spans: list[list[int]] | None
 
     def read(self) -> Records:
         place = f"{self.file.name}, client {self.id!r}"
@@ -79,7 +80,10 @@ def read(path: Path, prefix: str = "") -> Source:
 
 
 class _Spans:
-    """The stretches of consecutive rows that each client has, in flat arrays."""
+    """Where each client's rows are, as stretches of consecutive rows.
+
+    Flat arrays, searched by a hash of the split and the client, keep this small for many clients.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         numbers = array.array("q")

@@ -59,8 +59,9 @@ def table_records(
 ) -> Records:
     """Returns a table. Columns of text are tidied, and read as numbers as far as they can be.
 
-    Where commas separate cells, 1.234 is a little over 1 unless the file shows decimal commas.
-    With no `delimiter`, the format has numbers of its own, so other columns show nothing.
+    A cell like 1.234 has two readings, and the file's other columns may show which is meant. If
+    none does and commas separate the cells, the point is a decimal point. `delimiter` is None for
+    formats with typed numbers, such as JSON, where one column says nothing about another.
     """
     names = [tidy(title) or f"Unnamed: {index}" for index, title in enumerate(header)]
     check_names(name, names)
@@ -143,12 +144,15 @@ def _shape_of(value: Any) -> int | str:
 
 
 def _is_small_int(value: Any) -> bool:
-    """A longer one is an id, and as a float it would lose digits."""
+    """Whether a float can hold this integer exactly. A larger one is an id, and stays text."""
     return type(value) is int and abs(value) < 2**53
 
 
 def _marks_shown(cells: list[str], readings: Readings) -> set[str]:
-    """Only a column of numbers is evidence: among categories, `1,2` may be a list."""
+    """Returns the decimal marks that a column shows, provided that it is mostly numbers.
+
+    Among categories, `1,2` may be a list, which says nothing about the decimal mark.
+    """
     numbers = np.count_nonzero(~np.isnan(readings.settle("point")))
     return readings.marks_shown() if 2 * numbers > sum(map(bool, cells)) else set()
 
@@ -169,7 +173,7 @@ def _settle(
     else:
         is_plain = presumes_point and not marks and not any("," in cell for cell in cells)
         values = readings.settle("point" if is_plain else None)
-    if "%" in "".join(cells):  # Beside 45%, is 50 a half or fifty?
+    if "%" in "".join(cells):  # Beside 45%, a bare 50 could mean 50% or fifty.
         is_percent = np.array([cell.endswith("%") for cell in cells])
         if (abs(values[~is_percent]) > 1).any():
             values = np.where(is_percent, np.nan, values)

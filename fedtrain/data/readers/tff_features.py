@@ -1,4 +1,4 @@
-"""What TensorFlow Federated's stores share: their features, and a file that is opened on demand."""
+"""What the readers of TensorFlow Federated's data share: image shapes and an open file."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -9,12 +9,15 @@ import numpy as np
 
 from fedtrain.data.records import Records, array_records
 
-# SQLite holds images flat, and none of the stores gives EMNIST a channel.
+# SQLite stores images flat, and no format gives EMNIST's a channel axis. These restore the shapes.
 _SHAPES = {("pixels", 784): (28, 28, 1), ("image", 3072): (32, 32, 3)}
 
 
 class OpenFile:
-    """A connection that threads take turns at. Pickled, it is a path, to be opened when used."""
+    """A connection to a file, opened on first use and used by one thread at a time.
+
+    Pickling keeps only the path, so another process opens a connection of its own.
+    """
 
     def __init__(self, path: Path, connect: Callable[[Path], Any]) -> None:
         self.name = str(path)
