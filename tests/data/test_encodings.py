@@ -123,6 +123,15 @@ def test_a_wrong_name_is_refused_with_the_row(line_end, tmp_path):
         load(write(tmp_path / "t.csv", text.encode("cp1252")), encoding="utf-8")
 
 
+def test_japanese_prose_in_utf_16_with_no_mark_needs_the_flag(tmp_path):
+    text = "今日は東京の病院で新しい検査を受けました。" * 20
+    path = write(tmp_path / "t.txt", text.encode("utf-16-le"))
+    with pytest.raises(UsageError, match="--encoding"):
+        load(path)
+    vocabulary = inference.token_names(load(path, encoding="utf-16-le").assets)[1:-3]
+    assert set(vocabulary) == set(text)
+
+
 def test_utf_16_that_is_cut_short(tmp_path):
     with pytest.raises(UsageError, match=r"row 31: this is not valid utf-16.*cut short"):
         load(write(tmp_path / "t.csv", table(POLISH).encode("utf-16")[:-1]))
