@@ -1,7 +1,6 @@
 """The sets that --data knows by name. All but digits are downloaded once, into the cache."""
 
 import dataclasses
-import importlib.util
 import json
 import logging
 import os
@@ -19,15 +18,18 @@ from fedtrain.data.stores import Source
 
 _log = logging.getLogger(__name__)
 
+_DIGITS_FILE = Path(__file__).parent / "digits" / "digits.csv.gz"  # Credited in its README.
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _TFF = "https://storage.googleapis.com/tff-datasets-public/"
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedSet:
+    """A published set: its folder in the cache, and the files to download into it."""
+
     folder: str
     base_url: str
-    files: dict[str, str | None]  # With each one's hash, where one is published.
+    files: dict[str, str | None]  # Each file's name, and its hash where one is published.
     num_classes: int | None = None
     split_prefix: str = ""
 
@@ -104,28 +106,30 @@ def read(name: str, settings: DataSettings) -> Source:
     known = SETS[name]
     folder = _fetched(known, settings)
     if databases := sorted(folder.rglob("*.sqlite")):
-        source = with_vocabularies(sqlite.read(databases[0], known.split_prefix), folder)
+        source = sqlite.read(databases[0], known.split_prefix)
+        source = with_vocabularies(source, folder, "utf-8")
     elif (folder / "mnist.npz").exists():
         source = npz.read(folder / "mnist.npz")
         for part in (source.train, source.test):
-            if isinstance(part, Records):  # As the same set has it in IDX files.
+            if isinstance(part, Records):  # Adds the channel axis, as the IDX reader does.
                 part.columns["x"] = part.columns["x"][..., None]
     else:
         source = idx.read(folder)
     return dataclasses.replace(source, num_classes=known.num_classes)
 
 
-def with_vocabularies(source: Source, folder: Path) -> Source:
+def with_vocabularies(source: Source, folder: Path, encoding: str | None) -> Source:
     """Adds the word and tag counts that are published with Stack Overflow, if they are there."""
     if "stackoverflow" not in Path(source.train.name).name:
         return source
     for file in folder.rglob("stackoverflow.*_count"):
+        text = read_text(file, encoding)
         try:
             if file.suffix == ".word_count":
-                pairs = (line.split() for line in read_text(file).split("\n") if line.strip())
+                pairs = (line.split() for line in text.split("\n") if line.strip())
                 source = dataclasses.replace(source, words=_by_count(dict(pairs)))
             else:
-                source = dataclasses.replace(source, tags=_by_count(json.loads(read_text(file))))
+                source = dataclasses.replace(source, tags=_by_count(json.loads(text)))
         except ValueError as error:
             raise damaged(file, error) from error
     return source
@@ -136,6 +140,7 @@ def _by_count(counts: dict[str, str]) -> list[str]:
 
 
 def _fetched(known: NamedSet, settings: DataSettings) -> Path:
+    """Returns the set's folder in the cache, after downloading the set if it is not there."""
     base_url = settings.data_mirror or known.base_url
     if not base_url.startswith(("http://", "https://", "file://")):
         raise UsageError(f"--data_mirror={base_url} must start with https://, http:// or file://.")
@@ -155,15 +160,7 @@ def _fetched(known: NamedSet, settings: DataSettings) -> Path:
 
 
 def _digits() -> Records:
-    """scikit-learn's 1,797 digits of 8x8. Its file is read directly: the import takes a second."""
-    package = importlib.util.find_spec("sklearn")
-    file = Path((package and package.origin) or "").parent / "datasets/data/digits.csv.gz"
-    if file.exists():
-        table = np.loadtxt(file, delimiter=",")
-        x, y = table[:, :-1], table[:, -1]
-    else:
-        from sklearn.datasets import load_digits
-
-        x, y = load_digits(return_X_y=True)
-    pixels = (x / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return array_records("digits", {"x": pixels, "y": y.astype(np.int64)})
+    """Returns the 1,797 UCI digits of 8x8 that come with the package."""
+    table = np.loadtxt(_DIGITS_FILE, delimiter=",")
+    pixels = (table[:, :-1] / 16).astype(np.float32).reshape(-1, 8, 8, 1)
+    return array_records("digits", {"x": pixels, "y": table[:, -1].astype(np.int64)})

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from fedtrain.data.clients import Client, Examples, Features
+from fedtrain.data.clients import Client, Examples, Features, take_rows
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.encoders.text import Characters
@@ -20,7 +19,10 @@ from fedtrain.data.stores import HeldRecords, Mapped, Part, Store, StoredClient
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompactClient:
-    """A client in memory. Its arrays are views of one shared array, and pickle alone."""
+    """A client in memory, whose examples get their final form when it is loaded.
+
+    Its arrays are views of arrays that all clients share, but pickling it copies only its own rows.
+    """
 
     id: str
     num_examples: int
@@ -92,7 +94,7 @@ class OnDemandClient:
 
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """Records in memory, in order of client."""
+    """Records sorted by client. Those of `ids[i]` end just before position `ends[i]`."""
 
     records: Records
     ids: list[str]
@@ -105,17 +107,19 @@ class Grouped:
 
 
 def strata(classes: Labels | None, records: Records) -> np.ndarray | None:
-    """Returns one class or number for each record, where the labels are such."""
+    """Returns each record's class or number to stratify by, or None for other kinds of label."""
     if classes is None or classes.kind not in ("classification", "regression"):
         return None
-    if classes.kind == "regression":  # Unscaled, so a resumed run has the same ties.
+    # Scaling could round two labels to one value, and a resumed run, which has the scale already,
+    # would then get another split.
+    if classes.kind == "regression":
         values = classes.numbers(records, records.require(classes.column, "--label_column"))
         return values.reshape(len(records), -1)[:, 0]
     return classes.encode(records)
 
 
 def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) -> Sequence[Client]:
-    """Returns a part's clients. Records that name no clients make one, called `name`."""
+    """Returns a part's clients. If the records name no clients, all go to one called `name`."""
     on_demand = functools.partial(OnDemandClient, preprocessing=preprocessing)
     if isinstance(part, Records):
         everything = {name: np.arange(len(part))}
@@ -128,15 +132,11 @@ def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) 
     if preprocessing.is_bulky(records) or not len(records):
         spans = zip(part.ids, bounds[:-1], bounds[1:], strict=True)
         return [on_demand(HeldRecords(id_, records.take(np.arange(a, b)))) for id_, a, b in spans]
-    x, y = preprocessing.encode(records)
+    examples, finishing = preprocessing.encode(records), preprocessing.finishing
+    # A long text makes several examples, so positions among records and among examples differ.
     offsets = np.append(0, np.cumsum(preprocessing.rows_in(records)))[bounds].tolist()
-    return [
-        CompactClient(id_, b - a, _rows(x, a, b), _rows(y, a, b), preprocessing.finishing)
-        for id_, a, b in zip(part.ids, offsets[:-1], offsets[1:], strict=True)
-    ]
-
-
-def _rows(values: Any, start: int, end: int) -> Any:
-    if isinstance(values, dict):
-        return {name: array[start:end] for name, array in values.items()}
-    return None if values is None else values[start:end]
+    clients = []
+    for client_id, start, end in zip(part.ids, offsets[:-1], offsets[1:], strict=True):
+        x, y = take_rows(examples, slice(start, end))
+        clients.append(CompactClient(client_id, end - start, x, y, finishing))
+    return clients

@@ -13,18 +13,8 @@ from fedtrain.data.fitting import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.layout import DataFile
 from fedtrain.data.names import listing, suggestion
 from fedtrain.data.preprocessing import Preprocessing
-from fedtrain.data.readers import (
-    delimited,
-    hdf5,
-    idx,
-    images,
-    in_memory,
-    json_files,
-    npz,
-    parquet,
-    sqlite,
-    text,
-)
+from fedtrain.data.readers import delimited, hdf5, idx, in_memory, json_files, npz, parquet, sqlite
+from fedtrain.data.readers.files import check_compression_suffix
 from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, concatenate, owned_by
 from fedtrain.data.settings import DataSettings
@@ -42,7 +32,12 @@ def open_source(
     siblings: Sequence[str] = (),
     flag: str = "--data",
 ) -> Source:
-    """Reads `data`. For each role in `siblings` that it lacks, looks for a file beside it."""
+    """Reads a named set, a path or a Python object.
+
+    `saved` is a checkpoint's preprocessing, whose columns help to find a table's header. For each
+    role in `siblings` that `data` lacks, such as `test`, a file named for it is looked for beside
+    `data`. `flag` is what messages call the data.
+    """
     hints = _hints(settings, saved)
     try:
         if not isinstance(data, str | os.PathLike):
@@ -72,7 +67,7 @@ def _hints(settings: DataSettings, saved: Preprocessing | None) -> TableHints:
     names = [settings.label_column, settings.client_column, settings.text_column]
     names += [*settings.drop_columns, *settings.categorical_columns, *USUAL_LABELS, *USUAL_CLIENTS]
     names += saved.inputs.columns if saved else []
-    return TableHints(tuple(name for name in names if name), settings.decimal_mark)
+    return TableHints(tuple(filter(None, names)), settings.decimal_mark, settings.encoding)
 
 
 def _existing(data: str | os.PathLike[str], flag: str) -> Path:
@@ -99,6 +94,9 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
     if kind == "idx":
         return idx.read(path)
     every_file = [file for files in files_by_role.values() for file in files]
+    if kind in layout.SEEKABLE_KINDS:  # Their libraries would call a misnamed file damaged.
+        for file in every_file:
+            check_compression_suffix(file.path)
     if kind in _WHOLE_SET_READERS and len(every_file) == 1:
         source = _WHOLE_SET_READERS[kind](every_file[0].path)
     else:
@@ -107,13 +105,13 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
         }
         source = Source(parts["train"], parts.get("test"), parts.get("validation"))
     if kind in ("sqlite", "hdf5"):
-        return named.with_vocabularies(source, every_file[0].path.parent)
+        return named.with_vocabularies(source, every_file[0].path.parent, settings.encoding)
     return source
 
 
 def _read_files(kind: str, files: list[DataFile], name: str, hints: TableHints) -> Part:
     if kind == "images":
-        return images.read(files, name)
+        return layout.image_records(files, name)
     if kind in ("hdf5", "sqlite") and len(files) > 1:
         raise UsageError(
             f"{name} holds several data sets: {listing(file.path.name for file in files)}. "
@@ -135,7 +133,7 @@ def _read_file(kind: str, path: Path, hints: TableHints) -> Part:
     if kind == "hdf5":
         return hdf5.read(path)
     if kind == "text":
-        return text.read(path, hints)
+        return delimited.read_txt(path, hints)
     if kind in _WHOLE_SET_READERS:
         source = _WHOLE_SET_READERS[kind](path)
         return source.train

@@ -65,7 +65,6 @@ FORMS = {
     "utf-16": csv_text(TABLE, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-le"),
     "windows-1252": CLEAN.replace("\n", "\r\n").encode("cp1252"),
-    "two encodings": CLEAN[:90].encode() + CLEAN[90:].encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "carriage returns": CLEAN.replace("\n", "\r"),
     "doubled carriage returns": CLEAN.replace("\n", "\r\r\n"),
@@ -161,7 +160,7 @@ def test_forms_combine(tmp_path):
         ("", "is empty"),
         (b"PK\x03\x04 a workbook", "Save the sheet as CSV"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (gzip.compress(CLEAN.encode())[:-20], "damaged or cut short"),
+        (gzip.compress(CLEAN.encode())[:-20], r"is compressed .* Rename it to t\.csv\.gz"),
     ],
     ids=lambda value: "" if not isinstance(value, str) or "\n" in value else value,
 )
@@ -217,6 +216,21 @@ def test_a_y_in_the_data_is_not_taken_for_the_header(tmp_path):
     path = write(tmp_path / "t.csv", "party,vote,age\nred,n,30\nblue,y,40\n")
     with pytest.raises(UsageError, match="Did you mean 'party'"):
         load(path, label_column="prty")
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("hart_rate", "Did you mean 'Heart Rate'?"),
+        ("chol", "Did you mean 'Serum cholesterol (mg/dl)'?"),
+        ("zip", "There are: 'Heart Rate', 'Serum cholesterol (mg/dl)', 'label'."),
+    ],
+)
+def test_a_column_is_suggested_as_the_file_spells_it(typed, advice, tmp_path):
+    path = write(tmp_path / "t.csv", "Heart Rate,Serum cholesterol (mg/dl),label\n1,2,a\n3,4,b\n")
+    with pytest.raises(UsageError) as refusal:
+        load(path, drop_columns=typed)
+    assert str(refusal.value).endswith(advice)
 
 
 def test_ids_that_differ_in_leading_zeros_are_two_clients(tmp_path, warnings_logged):

@@ -1,4 +1,7 @@
-"""CSV and TSV, as programs and spreadsheets save them. Row numbers are a spreadsheet's."""
+"""CSV, TSV and .txt files, as programs and spreadsheets save them.
+
+Messages number the rows as a spreadsheet would, so that the user can find them.
+"""
 
 import collections
 import csv
@@ -22,28 +25,43 @@ from fedtrain.data.records import Records, objects
 
 _log = logging.getLogger(__name__)
 
-_DELIMITERS = "\t;|,"  # Of equally good ones, the comma is likeliest to be part of a cell.
+# In order of preference. The comma is last, since it is the likeliest to be part of a cell.
+_DELIMITERS = "\t;|,"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?|average:?|mean:?")
 
 
-def read(path: Path, hints: TableHints, text: str | None = None) -> Records:
-    text = read_text(path) if text is None else text
+def read(path: Path, hints: TableHints) -> Records:
+    """Reads a CSV or TSV file."""
+    return _read_table(path, read_text(path, hints.encoding), hints)
+
+
+def read_txt(path: Path, hints: TableHints) -> Records:
+    """Reads a .txt file as one snippet for each line that is not blank, unless it is a table."""
+    text = read_text(path, hints.encoding)
+    if _names_columns(text, hints):  # Excel saves tab-separated tables as .txt.
+        return _read_table(path, text, hints)
+    lines = [line.strip() for line in text.split("\n")]
+    rows = np.flatnonzero([bool(line) for line in lines])
+    return Records("arrays", str(path), {"text": objects(lines)[rows]}, rows=rows + 1)
+
+
+def _read_table(path: Path, text: str, hints: TableHints) -> Records:
     if declared := _DECLARATION.match(text):
         delimiter, text = declared[1], "\n" + text[declared.end() :]
     else:
-        delimiter = find_delimiter(text)
+        delimiter = _find_delimiter(text)
     try:
         body = _read_body(path, _rows(path, text, delimiter, strict=True), hints)
-    except csv.Error:  # Perhaps no more than a space after a closing quote.
+    except csv.Error:  # The fault may be as harmless as a space after a closing quote.
         body = _read_body(path, _rows(path, text, delimiter, strict=False), hints)
-    del text
+    del text  # Frees a large file's text before its columns are built.
     rows = np.array(body.row_numbers, np.intp)
     return table_records(str(path), body.header, body.columns(), hints, rows, delimiter)
 
 
-def find_delimiter(text: str) -> str:
+def _find_delimiter(text: str) -> str:
     """Returns the delimiter that cuts the most rows to one width."""
 
     def score(delimiter: str) -> tuple[int, int]:
@@ -53,17 +71,20 @@ def find_delimiter(text: str) -> str:
     return max(_DELIMITERS, key=score)
 
 
-def names_columns(text: str, hints: TableHints) -> bool:
+def _names_columns(text: str, hints: TableHints) -> bool:
     """Whether text is mostly rows of one width, one of which names an expected column."""
     wanted = set(map(column_key, hints.names))
-    rows = _sample(text, find_delimiter(text))[:20]
+    rows = _sample(text, _find_delimiter(text))[:20]
     widths = collections.Counter(map(len, rows))
     full = [row for row in rows if len(row) > 1 and 2 * widths[len(row)] > len(rows)]
     return any(not wanted.isdisjoint(map(column_key, row)) for row in full)
 
 
 class _Body:
-    """The rows under a header, with one string for each distinct cell of a column."""
+    """Gathers the rows under a header into columns, leaving out notes and totals.
+
+    Equal cells of a column share one string, which saves much memory in a large table.
+    """
 
     def __init__(self, path: Path, header: Row) -> None:
         self.header = header
@@ -91,7 +112,8 @@ class _Body:
 
     def finish(self) -> None:
         self._flush()
-        # Some programs leave out the blank cells that end a row; then they do it every time.
+        # Some programs leave out the blank cells at the end of a row, but then they do so in every
+        # such row. A lone short row, or one among rows that keep their blanks, is an error.
         if self._short and (self._has_blank_end or len(self._short) == 1):
             raise self._wrong_width(*self._short[0])
         if self._short:
@@ -111,7 +133,7 @@ class _Body:
         return [objects(cells) for cells in self._cells]
 
     def _mend(self, number: int, row: Row) -> bool:
-        """Brings a row to the header's width. Returns False if it is no example."""
+        """Pads or trims a row to the header's width. Returns False for a row to leave out."""
         width, filled = len(self.header), filled_cells(row)
         if not filled or self._is_header(row):
             return False
@@ -134,7 +156,7 @@ class _Body:
         return True
 
     def _has_other_delimiter(self, cell: str) -> bool:
-        """Prose has a space after each comma."""
+        """Whether a cell looks like a whole row. A comma with a space after it is just prose."""
         counts = (len(re.findall(rf"\{mark}(?! )", cell)) for mark in _DELIMITERS)
         return not cell.startswith("#") and max(counts) >= len(self.header) - 1
 
@@ -208,7 +230,10 @@ def _reader(text: str, delimiter: str, strict: bool) -> Any:
 
 
 def _lines(text: str) -> Iterator[str]:
-    """StringIO takes four bytes a character, so it gets a piece at a time."""
+    """Yields the lines of the text.
+
+    StringIO takes four bytes for each character, so it is given one piece of the text at a time.
+    """
     start = 0
     while start < len(text):
         end = text.find("\n", start + (1 << 20)) + 1 or len(text)
