@@ -3,7 +3,10 @@
 py_library(
     name = "fedtrain",
     srcs = glob(["fedtrain/**/*.py"]),
-    data = glob(["fedtrain/**/*.html"]),
+    data = glob([
+        "fedtrain/**/*.html",
+        "fedtrain/data/digits/*",
+    ]),
     imports = ["."],
     visibility = ["//visibility:public"],
 )

@@ -1,9 +1,10 @@
-# Each target first installs what it needs, into .venv or .venv-tff.
+# Each target first installs what it needs, into .venv, .venv-jax or .venv-tff.
 
 PYTHON ?= python3
 TFF_PYTHON ?= python3.11
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet -c requirements/constraints.txt
+PIP_INSTALL := install --disable-pip-version-check --quiet -c requirements/constraints.txt
+INSTALL := $(BIN)/pip $(PIP_INSTALL)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 # The slow ones: crashes on S3, and kills of runs and sweeps that each start TensorFlow.
@@ -42,6 +43,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
@@ -64,6 +66,14 @@ $(BIN)/pip:
 
 .venv/.installed-dev: .venv/.installed requirements/dev.txt
 	$(INSTALL) -e '.[all]' -r requirements/dev.txt
+	@touch $@
+
+# Without TensorFlow, to show that the JAX backend needs none.
+.venv-jax/.installed: requirements/jax.txt requirements/constraints.txt setup.py
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/pip $(PIP_INSTALL) -r requirements/jax.txt \
+		pytest pytest-timeout pytest-xdist scikit-learn
+	.venv-jax/bin/pip $(PIP_INSTALL) --no-deps -e .
 	@touch $@
 
 # TensorFlow Federated's own pins cannot be met any more, so nothing is resolved here.

@@ -4,7 +4,9 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+JAX_VERSIONS = ">=0.10,<0.12"
 EXTRAS = {
+    "jax": [f"jax{JAX_VERSIONS}"],
     "ray": ["ray>=2.55"],
     "s3": ["s3fs>=2025.1"],
     "gcs": ["gcsfs>=2025.1"],
@@ -18,30 +20,36 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["fedtrain", "fedtrain.*"]),
-    package_data={"": ["py.typed", "*.html"]},
+    package_data={"": ["py.typed", "*.html"], "fedtrain.data": ["digits/*"]},
+    # requirements/jax.txt repeats these, with JAX in TensorFlow's place. Keras and TensorFlow have
+    # ceilings because we use private names of theirs: see the two files named internals.
     install_requires=[
         "absl-py>=1.4",
-        "charset-normalizer>=3",
-        "dp-accounting>=0.4",
+        "chardet>=7.7",
+        "dp-accounting>=0.4.3",
         "filelock>=3.12",
         "fsspec>=2025.1",
         "h5py>=3.10",
         "jinja2>=3.1",
-        "keras>=3.16",
+        "joblib>=1.3",
+        "keras>=3.16,<3.17",
         "matplotlib>=3.8",
         "ml-dtypes>=0.2",
         "numpy>=1.25",
         "pandas>=2",
         "pillow>=10",
+        "protobuf>=4.25",
         "pyarrow>=14",
-        "safetensors>=0.4",
-        "scikit-learn>=1.3",
         "tensorboardX>=2.6",
-        "tensorflow>=2.22",
+        "tensorflow>=2.22,<2.23",
         "tqdm>=4.66",
         "xxhash>=3.4",
     ],
-    extras_require={**EXTRAS, "all": [name for extra in EXTRAS.values() for name in extra]},
+    extras_require={
+        **EXTRAS,
+        "all": [name for extra in EXTRAS.values() for name in extra],
+        "jax-cuda": [f"jax[cuda13]{JAX_VERSIONS}"],
+    },
     # Where file names ignore case, the usual folder `build` would clash with BUILD.
     options={"build": {"build_base": ".build"}},
     entry_points={"console_scripts": ["fedtrain = fedtrain.cli.main:main"]},

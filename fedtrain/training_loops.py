@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fedtrain.assembly.run import run
 from fedtrain.checkpoint import format
 from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
@@ -19,7 +20,6 @@ from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
-from fedtrain.assembly.run import run
 from fedtrain.loop.hook_protocol import STOP
 from fedtrain.storage.folder import open_folder, split_location
 
@@ -93,9 +93,7 @@ def federated_averaging_training_loop(
             None if root is None else open_folder(root, *([name] if name else [])),
             hooks=hooks,
             # FLARS's state is laid out like that of SGD with momentum, and means something else.
-            config={
-                "server_optimizer": (process.method.server.optimizer, OnChange.NEEDS_NEW_RUN)
-            },
+            config={"server_optimizer": (process.method.server.optimizer, OnChange.NEEDS_NEW_RUN)},
             rounds_per_checkpoint=every,
             **checkpoint_flags,
         )

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support import REPO
+from tests.support import BACKEND, REPO
 
 IN_CI = bool(os.environ.get("CI"))
 SHARED_DATA = REPO.parent / "shared" / "data"
@@ -15,26 +15,50 @@ def shared_data():
 
 
 def pytest_collection_modifyitems(config, items):
-    if SHARED_DATA.is_dir():
-        return
-    left_out = [
-        item
-        for item in items
-        if "shared_data" in item.fixturenames or item.get_closest_marker("shared_data")
-    ]
+    left_out = [item for item in items if not is_wanted(item)]
     config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    items[:] = [item for item in items if is_wanted(item)]
+
+
+def is_wanted(item):
+    def needs(name):
+        return name in item.fixturenames or item.get_closest_marker(name)
+
+    if needs("shared_data") and not SHARED_DATA.is_dir():
+        return False
+    if BACKEND == "jax":  # Tests that compute nothing have run beside the default backend.
+        return needs("backend") and not needs("tensorflow")
+    return not needs("jax")
 
 
 @pytest.fixture(scope="session")
-def tensorflow():
-    """TensorFlow, started as the command line starts it."""
-    from fedtrain.backends.tensorflow.backend import start_tensorflow
+def backend():
+    """The backend under test, started as the command line starts it."""
+    from fedtrain.backends import catalog
 
-    start_tensorflow()
+    return catalog.start(BACKEND)
+
+
+@pytest.fixture(scope="session")
+def keras(backend):
+    import keras
+
+    return keras
+
+
+@pytest.fixture(scope="session")
+def tensorflow(backend):
+    """For tests of that backend alone, as is the next for JAX."""
     import tensorflow
 
     return tensorflow
+
+
+@pytest.fixture(scope="session")
+def jax(backend):
+    import jax
+
+    return jax
 
 
 def _fail_if_skipped(report):

@@ -3,13 +3,18 @@
 import contextlib
 import csv
 import dataclasses
+import hashlib
 import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 REPO = Path(__file__).resolve().parent.parent
+# Keras runs on one backend in a process, so `make test-jax` runs the tests again with this set.
+BACKEND = os.environ.get("FEDTRAIN_TEST_BACKEND", "tensorflow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +22,14 @@ class Outcome:
     status: int
     stdout: str
     stderr: str
+
+
+def on_backend(args):
+    """Returns a command's words, with the backend under test unless that is the default."""
+    words = [str(word) for word in args]
+    if BACKEND != "tensorflow" and words[:1] in (["train"], ["sweep"]):
+        words.insert(1, f"--backend={BACKEND}")
+    return words
 
 
 def run_cli(*args, status=0):
@@ -28,7 +41,7 @@ def run_cli(*args, status=0):
 
     stdout, stderr = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
-        outcome = Outcome(run_command([str(a) for a in args]), stdout.getvalue(), stderr.getvalue())
+        outcome = Outcome(run_command(on_backend(args)), stdout.getvalue(), stderr.getvalue())
     assert status in (None, outcome.status), f"exit status {outcome.status}\n{outcome.stderr}"
     return outcome
 
@@ -38,7 +51,7 @@ def start_cli(*args, env=None, **popen_arguments):
     paths = os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")]))
     defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
-        [sys.executable, "-m", "fedtrain", *map(str, args)],
+        [sys.executable, "-m", "fedtrain", *on_backend(args)],
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},
         **{**defaults, **popen_arguments},
     )
@@ -51,6 +64,13 @@ def read_results(run_dir, clocks=False):
             {name: text for name, text in row.items() if clocks or not name.endswith("_secs")}
             for row in csv.DictReader(file)
         ]
+
+
+def documented_rng(seed, round_num, client_id, purpose):
+    """The manual's recipe for derived randomness, written out apart from the product's."""
+    key = f'[{seed}, {round_num}, "{client_id}", "{purpose}"]'.encode("ascii")
+    digest = hashlib.blake2b(key, digest_size=8).digest()
+    return np.random.default_rng(int.from_bytes(digest, "little") // 2)
 
 
 def snapshot(folder):

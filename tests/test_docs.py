@@ -14,9 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from fedtrain.assembly import config
-from fedtrain.cli import flags
 from fedtrain.cli.main import SUBCOMMANDS
+from fedtrain.optimizers.catalog import is_argument_flag
 from tests.support import REPO, run_cli
 
 PAGES = sorted([REPO / "README.md", *REPO.glob("docs/*.md")])
@@ -60,7 +59,7 @@ def pages_with_examples():
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
-def test_the_examples_run(page, tmp_path, monkeypatch, request, tensorflow):
+def test_the_examples_run(page, tmp_path, monkeypatch, request, backend):
     blocks = MARKED_BLOCK.findall(text_of(page))
     assert len(blocks) == text_of(page).count("\n<!-- test -->"), "a mark has no block after it"
     for name in REAL_DATA:
@@ -107,5 +106,5 @@ def test_the_flags_exist(page, known_flags):
         name
         for name in re.findall(r"(?<![\w-])--([a-z]+(?:_[a-z0-9]+)+)(?![\w<*])", text)
         if name not in known and name.removeprefix("no") not in known
-        if not flags.is_optimizer_argument(name, config.OPTIONS)
+        if not is_argument_flag(name)
     ]

@@ -22,6 +22,7 @@ from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
+from fedtrain.compat.saved_models import read_checkpoint
 from fedtrain.storage.folder import open_folder
 
 ARRAYS = 64
@@ -53,7 +54,7 @@ def measure_saves(scratch: Path, mebibytes: int, repeats: int) -> None:
     memory_before = memory_mebibytes("VmRSS")
     raw, blocked, durable = [], [], []
     settings = CheckpointSettings(keep_checkpoints=repeats + 2)
-    with Checkpointer(open_folder(scratch / "run"), settings) as checkpointer:
+    with Checkpointer(open_folder(scratch / "run"), settings, read_checkpoint) as checkpointer:
         for round_num in range(repeats):  # In turns, so that both meet the same disk.
             raw.append(raw_write_secs(scratch / f"raw{round_num}", state))
             checkpoint = Checkpoint(state, round_num)

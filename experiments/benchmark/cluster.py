@@ -18,8 +18,8 @@ import numpy as np
 from experiments.benchmark import cluster_probe, isolation, reporting, systems
 from experiments.benchmark.local_cluster import LocalCluster
 from experiments.benchmark.workloads import WORKLOADS, Workload, write_data
+from fedtrain.backends.blocks import blocks_by_examples
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engine.blocks import split_into_blocks
 
 WORKERS, CLIENTS, NODES, GIGABITS = 1000, 10_000, 32, 10  # What is projected to.
 _MEASURED_NODES = 2
@@ -61,7 +61,7 @@ def measure(workload: Workload, address: str, scratch: Path) -> RoundCost:
 
 def count_blocks(workload: Workload, clients: int) -> int:
     examples = np.empty(workload.examples_per_client)
-    return len(split_into_blocks([ArrayClient("", examples, examples)] * clients))
+    return len(blocks_by_examples([ArrayClient("", examples, examples)] * clients))
 
 
 def measured(cost: RoundCost) -> dict[str, str]:

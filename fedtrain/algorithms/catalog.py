@@ -73,7 +73,9 @@ def choose_method(
       make_optimizer: Builds one side's optimizer. Only a caller above can build those of Keras.
       own_algorithm: The user's. Until that is loaded, FedAvg stands in for a `file.py:Class`.
     """
-    flags = {name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()}
+    flags = {
+        name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()
+    }
     kind, algorithm_flag = _algorithm_kind(flags, own_algorithm)
     if flags["server_learning_rate"] is None:
         flags["server_learning_rate"] = kind.default_server_rates.get(flags["server_optimizer"])
@@ -146,7 +148,9 @@ def _algorithm_kind(flags: Mapping[str, Any], own: FedAvg | None) -> tuple[Any, 
 
 def _aggregator(flags: Mapping[str, Any]) -> Chain:
     text = flags["aggregator"]
-    names = [n.strip() for n in text.replace("robust", "zeroing+clipping").replace(",", "+").split("+")]
+    names = [
+        n.strip() for n in text.replace("robust", "zeroing+clipping").replace(",", "+").split("+")
+    ]
     *stages, combiner = (*names, Mean.name) if names[-1] in STAGES else names
     if combiner not in COMBINERS or len({*stages} & {*STAGES}) != len(stages):
         raise UsageError(
@@ -174,7 +178,9 @@ def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
     """Refuses a flag of an algorithm or link that is not in use, which would be ignored."""
     for name, option in options_of(*ALGORITHMS.values(), *_LINKS).items():
         if name not in chosen and flags[name] and flags[name] != option.default:
-            needed = [f"--algorithm={n}" for n, kind in ALGORITHMS.items() if name in options_of(kind)]
+            needed = [
+                f"--algorithm={n}" for n, kind in ALGORITHMS.items() if name in options_of(kind)
+            ]
             needed += [
                 f"--{link.switched_on_by or f'aggregator={link.name}'}"
                 for link in _LINKS

@@ -39,7 +39,8 @@ class Method:
     def __post_init__(self) -> None:
         self._check_local_steps()
         if self.algorithm.sends_extras and self.aggregator.combiner.is_defence:
-            raise refuse_extras(self.algorithm_flag, self.combiner_flag)
+            noise = "the noise of " if self.aggregator.combiner.adds_noise else ""
+            raise refuse_extras(self.algorithm_flag, noise + self.combiner_flag)
         if self._uniform_because_of and self.weighting != "uniform":
             raise UsageError(
                 f"{self._uniform_because_of} counts every client the same. "

@@ -18,7 +18,7 @@ from fedtrain.core.arrays import all_finite
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.randomness import derive_seed
-from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.core.state import ServerState
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +63,9 @@ class FederatedProcess:
         # An overflow is found by looking at the outcome, and reported as such.
         with self._blaming(), np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             results = self._run_clients(state, clients)
-            aggregate, aggregator_state, aggregator_metrics = self._aggregate(state, clients, results)
+            aggregate, aggregator_state, aggregator_metrics = self._aggregate(
+                state, clients, results
+            )
             new, is_finite = self._apply(state, aggregate, results) if aggregate else (state, True)
         streak = self._non_finite_streak(state, results, is_finite)
         new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
@@ -149,8 +151,10 @@ class FederatedProcess:
             *(array for name in optimizer.needs_extras for array in aggregate.extras[name]),
         )
         weights = conform(weights, state.model, "The optimizer")
-        model = state.model._replace(trainable=dict(zip(state.model.trainable, weights, strict=True)))
-        if self.method.aggregator.combiner.keeps_moving_statistics:
+        model = state.model._replace(
+            trainable=dict(zip(state.model.trainable, weights, strict=True))
+        )
+        if not self.method.aggregator.combiner.adds_noise:
             model = model._replace(non_trainable=results.non_trainable(state.model))
         if not all_finite(arrays_in((model, optimizer_state, server_state))):
             return state, False
@@ -176,7 +180,9 @@ class FederatedProcess:
         self, state: ServerState, cohort: Cohort, results: ClientResults, is_finite: bool
     ) -> dict[str, Any]:
         model = state.model
-        statistics = [w for i, w in enumerate(model.non_trainable.values()) if i in results.statistics]
+        statistics = [
+            w for i, w in enumerate(model.non_trainable.values()) if i in results.statistics
+        ]
         sent = _bytes((model, state.algorithm_state["server"]))
         returned = self.method.aggregator.encoded_bytes(list(model.trainable.values()))
         returned += _bytes((results.extras, statistics))

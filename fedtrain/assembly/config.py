@@ -17,7 +17,16 @@ from fedtrain.checkpoint.settings import CheckpointSettings, WarmStartSettings
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import did_you_mean
-from fedtrain.core.settings import OnChange, Options, build, flag_names, options_of, setting, text_of, values_of
+from fedtrain.core.settings import (
+    OnChange,
+    Options,
+    build,
+    flag_names,
+    options_of,
+    setting,
+    text_of,
+    values_of,
+)
 from fedtrain.data import named
 from fedtrain.data.settings import DataSettings
 from fedtrain.engines.settings import EngineSettings

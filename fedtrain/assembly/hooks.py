@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedtrain.assembly.config import Config
-from fedtrain.backends.protocol import Backend
-from fedtrain.engines.threads import ThreadEngine
 from fedtrain.assembly.process import client_setup
+from fedtrain.backends.protocol import Backend
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
 from fedtrain.data.clients import Client, FederatedData
+from fedtrain.engines.threads import ThreadEngine
 from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.evaluation.fine_tuning import FineTuning
 from fedtrain.hooks.client_table import ClientTable
@@ -77,7 +77,9 @@ def _fine_tuning(
     setup = client_setup(config.method, model_fn, config.run.seed, config.backend)
     setup = dataclasses.replace(setup, local=dataclasses.replace(setup.local, epochs=epochs))
     engine = ThreadEngine(backend.trainer(setup), workers=1)
-    return FineTuning(engine, data, config.method.client.learning_rate or 0.0 if rate is None else rate)
+    return FineTuning(
+        engine, data, config.method.client.learning_rate or 0.0 if rate is None else rate
+    )
 
 
 def _load_hook(reference: str) -> Hook:

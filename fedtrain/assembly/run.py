@@ -66,7 +66,9 @@ def run(
       >>> fedtrain.run(process, lambda round_num: clients, 5, "runs/mine").round_num  # From 2.
       5
     """
-    settings = build(CheckpointSettings, checked_keywords(_OPTIONS, checkpoint_flags, "fedtrain.run"))
+    settings = build(
+        CheckpointSettings, checked_keywords(_OPTIONS, checkpoint_flags, "fedtrain.run")
+    )
     if not hasattr(total_rounds, "__index__") or total_rounds < 0:
         raise UsageError(f"total_rounds must be a whole number from 0 up, not {total_rounds!r}.")
     return rounds.run(

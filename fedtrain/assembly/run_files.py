@@ -1,23 +1,23 @@
 """A run's settings on the console and in its folder, and its final model."""
 
-import math
-import shlex
-import textwrap
-from collections.abc import Mapping
 import io
 import logging
+import math
+import shlex
 import tempfile
+import textwrap
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly.config import Config, repeatable
 from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
-from fedtrain.core.settings import text_of
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import text_of
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
 from fedtrain.storage.folder import RunFolder

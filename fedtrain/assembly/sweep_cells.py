@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, unknown_flag
+from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
 from fedtrain.optimizers.catalog import is_argument_flag
-from fedtrain.core.errors import UsageError
 from fedtrain.report.comparison import INCIDENTAL
 from fedtrain.storage.folder import RunFolder, open_folder
 from fedtrain.sweep import grid
@@ -42,8 +42,12 @@ class Cell:
     def job(self, program: str, workers: int, started_at: float) -> Job:
         given = self.given(workers=workers)
         config = Config.from_flags(given)
-        has_own_code = config.hooks.hooks or ":" in f"{config.run.model}{config.method.algorithm_flag}"
-        process_key = f"{config.engine.engine} {config.backend.backend} {config.backend.kernel_threads}"
+        has_own_code = (
+            config.hooks.hooks or ":" in f"{config.run.model}{config.method.algorithm_flag}"
+        )
+        process_key = (
+            f"{config.engine.engine} {config.backend.backend} {config.backend.kernel_threads}"
+        )
         secs = config.checkpoints.max_wall_secs
         return Job(
             self.name,

@@ -180,7 +180,9 @@ def _process(
     """Returns the process and its `client_datasets_fn`. The engine is closed with `stack`."""
     method, seed, placing = config.method, config.run.seed, config.engine
     if placing.engine == "tff":
-        tff_process = build_tff_process(method, model_fn, data.train, seed=seed, workers=placing.workers)
+        tff_process = build_tff_process(
+            method, model_fn, data.train, seed=seed, workers=placing.workers
+        )
         return tff_process, cohort_fn
     setup = process.client_setup(method, model_fn, seed, config.backend)
     engine = stack.enter_context(contextlib.closing(process.open_engine(backend, setup, placing)))

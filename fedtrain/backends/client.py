@@ -128,7 +128,9 @@ class LocalClient:
             metric_sums=recorded.metric_sums,
             each_delta=None if is_summed else update.delta,
             client_state=update.state,
-            is_finite=self._is_finite & is_finite & all_finite(itertools.chain(delta, *extras.values())),
+            is_finite=self._is_finite
+            & is_finite
+            & all_finite(itertools.chain(delta, *extras.values())),
         )
 
     def _run(self, options: TrainOptions, extras: Any, optimizer_state: Any) -> TrainingTotals:

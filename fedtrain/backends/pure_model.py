@@ -76,12 +76,16 @@ class PureModel(abc.ABC):
     @contextlib.contextmanager
     def holding(self, trainable: Arrays, state: ModelState) -> Iterator[Callable[[], ModelState]]:
         """Lets the model be called with these values. Yields a function that reads its state."""
-        values = zip([*self.trainable, *self.state.flat()], [*trainable, *state.flat()], strict=True)
+        values = zip(
+            [*self.trainable, *self.state.flat()], [*trainable, *state.flat()], strict=True
+        )
         with (
             keras_internals.unseeded_draws_from(self._seed_generator),
             keras.StatelessScope(list(values), collect_losses=True) as scope,
         ):
-            yield lambda: ModelState(*([*map(scope.get_current_value, part)] for part in self.state))
+            yield lambda: ModelState(
+                *([*map(scope.get_current_value, part)] for part in self.state)
+            )
 
     def constrain(self, trainable: Arrays) -> Arrays:
         return [

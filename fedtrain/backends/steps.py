@@ -88,7 +88,9 @@ class LocalSteps:
         if self.setup.optimizer == SGD():  # In this form it also suits weights of other dtypes.
             weights = add_scaled(weights, gradients, -message.learning_rate)
         else:
-            new, weights = self.setup.optimizer.next(state, weights, gradients, message.learning_rate)
+            new, weights = self.setup.optimizer.next(
+                state, weights, gradients, message.learning_rate
+            )
             state = state if options.fixes_optimizer_state else new
         return local._replace(trainable=self.model.constrain(weights), optimizer_state=state)
 

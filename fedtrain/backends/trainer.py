@@ -11,6 +11,7 @@ import numpy as np
 from fedtrain.algorithms.settings import LocalTraining
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.blocks import blocks_by_examples
 from fedtrain.backends.client import (
     Contribution,
     LocalClient,
@@ -23,11 +24,6 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
 from fedtrain.optimizers.rules import SGD, Optimizer
-
-MOST_CLIENTS = 16  # In a block of the usual split, whose examples are all in memory at once.
-_FEWEST_BLOCKS = 12  # Where the cohort has that many clients. It divides by 2, 3, 4 and 6.
-_MOST_EXAMPLES = 512  # In a block of several clients. More would leave large machines idle.
-_MANY_BLOCKS = 1000  # Past this many, blocks grow, since each sends a model's worth of bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,22 +74,8 @@ class Trainer(abc.ABC):
         """Tells the user of anything about a round's work that they would not expect."""
 
     def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
-        """Splits a cohort into blocks, the units of work and of summation.
-
-        Small clients share a block, and large ones come first, so that workers finish together.
-        It depends on the cohort alone, so neither the workers' number nor their speed changes a bit.
-        """
-        total = sum(client.num_examples for client in cohort)
-        share = max(min(total / _FEWEST_BLOCKS, _MOST_EXAMPLES), total / _MANY_BLOCKS)
-        blocks: list[list[Client]] = []
-        examples = 0
-        for client in largest_first(cohort):
-            examples += client.num_examples
-            if not blocks or examples > share or len(blocks[-1]) == MOST_CLIENTS:
-                blocks.append([])
-                examples = client.num_examples
-            blocks[-1].append(client)
-        return blocks
+        """Returns the cohort's blocks, which may depend on it and on recorded settings alone."""
+        return blocks_by_examples(cohort)
 
     def run_block(
         self, work: ClientWork, block: Sequence[Client], states: Mapping[str, Any]
@@ -141,10 +123,6 @@ class Trainer(abc.ABC):
         metrics = self.metrics(results) if results.metric_sums else {}
         results.metrics = {**metrics, "num_examples": results.num_examples}
         return results
-
-
-def largest_first(cohort: Sequence[Client]) -> list[Client]:
-    return sorted(cohort, key=lambda client: -client.num_examples)
 
 
 def results_of(

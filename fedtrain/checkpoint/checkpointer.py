@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from fedtrain.checkpoint import changes, reading, recovery
 from fedtrain.checkpoint.array_file import Workspace
@@ -29,7 +29,9 @@ class Checkpointer:
 
     saves = True
 
-    def __init__(self, folder: RunFolder, settings: CheckpointSettings, read_foreign: ForeignReader) -> None:
+    def __init__(
+        self, folder: RunFolder, settings: CheckpointSettings, read_foreign: ForeignReader
+    ) -> None:
         self._settings, self._read_foreign = settings, read_foreign
         self._lock = acquire_lock(folder, settings.lease_secs)
         self.store = CheckpointStore(folder, settings.checkpoint_prefix, self._lock.check)

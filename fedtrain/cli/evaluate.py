@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from fedtrain.assembly.process import FROM_PYTHON
-from fedtrain.assembly.training import ENCODING_ADVICE
 from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
+from fedtrain.assembly.training import ENCODING_ADVICE
 from fedtrain.cli import flags
 from fedtrain.cli.status import OutputSettings, print_json
 from fedtrain.core.csv_text import csv_line
@@ -48,7 +48,9 @@ def main(argv: list[str]) -> int:
     trained = TrainedModel.load(location, arguments.settings(ModelChoice))
     reading = arguments.settings(ReadingSettings)
     if files and not settings.split:
-        clients = inference.load_clients(files[0], trained.assets, trained.data_settings(**vars(reading)))
+        clients = inference.load_clients(
+            files[0], trained.assets, trained.data_settings(**vars(reading))
+        )
     else:
         clients = _own_clients(trained, settings.split or "test", reading.encoding, *files)
 
@@ -65,7 +67,9 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _own_clients(trained: TrainedModel, split: str, encoding: str | None, moved_to: str = "") -> Sequence[Client]:
+def _own_clients(
+    trained: TrainedModel, split: str, encoding: str | None, moved_to: str = ""
+) -> Sequence[Client]:
     given = {"data": moved_to, "encoding": encoding}
     settings = trained.data_settings(**{name: value for name, value in given.items() if value})
     if FROM_PYTHON in (settings.data, settings.test_data):

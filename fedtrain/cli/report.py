@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+from fedtrain.assembly.config import with_later_defaults
 from fedtrain.cli import flags
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
@@ -47,7 +48,11 @@ def main(argv: list[str]) -> int:
     from fedtrain.report.page import build_report
     from fedtrain.report.runs import load_runs
 
-    found = [(location, run) for location in locations for run in load_runs(location)]
+    found = [
+        (location, run)
+        for location in locations
+        for run in load_runs(location, with_later_defaults)
+    ]
     uses = collections.Counter(run.name for _, run in found)
     runs = [
         dataclasses.replace(run, name=f"{location}: {run.name}") if uses[run.name] > 1 else run

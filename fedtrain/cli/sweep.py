@@ -1,6 +1,5 @@
 """`fedtrain sweep`: a grid of runs, which carries on where the same command left off."""
 
-from fedtrain.core.machine import share_of_cores
 import dataclasses
 import logging
 import signal
@@ -14,11 +13,11 @@ from fedtrain.assembly import config
 from fedtrain.checkpoint import reading
 from fedtrain.cli import flags
 from fedtrain.core.errors import UsageError
+from fedtrain.core.machine import share_of_cores
 from fedtrain.core.settings import setting
 from fedtrain.loop.signals import Preempted, Preemption
 from fedtrain.storage.folder import RunFolder, open_folder
-from fedtrain.sweep import cell_process, on_machine
-from fedtrain.sweep import plan
+from fedtrain.sweep import cell_process, on_machine, plan
 from fedtrain.sweep.cell_process import Outcome
 
 if TYPE_CHECKING:
@@ -171,19 +170,22 @@ def _run_all(
         return
     parallel = min(len(cells), settings.parallel or on_machine.cells_that_fit(cores_per_cell))
     workers = share_of_cores(parallel * first.backend.kernel_threads)
-    on_machine.run_locally([cell.job(__name__, workers, started_at) for cell in cells], parallel, on_end)
+    on_machine.run_locally(
+        [cell.job(__name__, workers, started_at) for cell in cells], parallel, on_end
+    )
 
 
 def _finish(
     folder: RunFolder, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
 ) -> int:
     """Prints the table, then what went wrong. Returns the exit status."""
-    from fedtrain.report import comparison
-    from fedtrain.report import summaries
+    from fedtrain.report import comparison, summaries
     from fedtrain.report.runs import load_cells
 
     troubled = {outcome.name for outcome in outcomes if outcome.status}
-    groups = comparison.group_runs(load_cells(folder, _plan_of(cells), outdated=troubled))
+    groups = comparison.group_runs(
+        load_cells(folder, _plan_of(cells), config.with_later_defaults, outdated=troubled)
+    )
     table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
     folder.write("summary.csv", table.to_csv().encode(errors="replace"))
     print(f"\n{table.to_text()}\n{table.caption}\n", flush=True)

@@ -2,11 +2,19 @@
 
 
 class FedtrainError(Exception):
-    """A failure whose message gives the cause and the fix."""
+    """A failure whose message gives the cause and the fix. The command exits with 1."""
 
 
 class UsageError(FedtrainError, ValueError):
-    """A wrong flag, path, shape or label."""
+    """A wrong flag, path, shape or label. The command exits with 2.
+
+    Example:
+      >>> try:
+      ...     fedtrain.train(total_rounds=-1)
+      ... except fedtrain.UsageError as error:
+      ...     print(error)
+      --total_rounds must be at least 0, not -1.
+    """
 
 
 class StorageError(FedtrainError, OSError):

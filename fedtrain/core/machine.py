@@ -2,21 +2,16 @@
 
 import contextlib
 import itertools
-import math
-import os
 import platform
-from pathlib import Path
 
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 
 
 def usable_cores() -> int:
     """Counts the cores that this process may use, under its affinity and container quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores or 1, math.ceil(int(quota) / int(period)))
-    return cores or 1
+    import joblib
+
+    return joblib.cpu_count()
 
 
 def share_of_cores(sharers: int) -> int:

@@ -28,7 +28,17 @@ class Client(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ArrayClient:
-    """A client whose examples are in memory."""
+    """A client whose examples are in memory.
+
+    Attributes:
+      id: Its name, from which its shuffling and dropout are derived.
+      x: The inputs: an array with a row for each example, or a dict of such arrays.
+      y: The labels, likewise.
+
+    Example:
+      >>> fedtrain.ArrayClient("north", np.zeros((8, 4), "float32"), np.zeros(8, "int32")).num_examples
+      8
+    """
 
     id: str
     x: Features

@@ -5,16 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from fedtrain.core.errors import UsageError
+from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
 from fedtrain.data import fitting, splitting
 from fedtrain.data.clients import Client, FederatedData
 from fedtrain.data.encoders.cells import with_client_ids
 from fedtrain.data.encoders.labels import without_unlabelled
 from fedtrain.data.fingerprints import fingerprint
 from fedtrain.data.holdout import PARTS, Holdout
-from fedtrain.data.names import listing, suggestion
 from fedtrain.data.prepared import Grouped, make_clients
 from fedtrain.data.preprocessing import Preprocessing
 from fedtrain.data.records import Records
@@ -26,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _DEFAULT_TEST_FRACTION = 0.2
 _SAMPLE_CLIENTS = 1_000
+_OPTIONS = options_of(DataSettings)
 
 
 def load_data(
@@ -54,6 +52,7 @@ def load_data(
     return _load(settings.data if data is None else data, test_data, settings, model, seed, assets)
 
 
+@takes_flags(_OPTIONS)
 def federated_data(
     data: Any = "digits",
     test_data: Any = None,
@@ -72,20 +71,13 @@ def federated_data(
       model: A built-in model's name, which chooses the default preprocessing.
       assets: Those of earlier data, to encode this in the same way.
       **flags: Any data flag, such as `label_column="outcome"` or `drop_columns=["id"]`.
+
+    Example:
+      >>> data = fedtrain.federated_data("digits", partition="shards", num_clients=20)
+      >>> len(data.train), data.task.kind
+      (20, 'classification')
     """
-    defaults = {field.name: field for field in dataclasses.fields(DataSettings)}
-    for name, value in flags.items():
-        if name not in defaults:
-            raise UsageError(f"{name!r} is not a data flag. {suggestion(name, list(defaults))}")
-        choices, minimum = (defaults[name].metadata[key] for key in ("choices", "minimum"))
-        if value is not None and choices and value not in choices:
-            raise UsageError(f"{name}={value!r} is not one of {listing(choices)}.")
-        if value is not None and minimum is not None and value < minimum:
-            raise UsageError(f"{name}={value!r} must be at least {minimum}.")
-        if isinstance(defaults[name].default, tuple):
-            items = value.split(",") if isinstance(value, str) else np.atleast_1d(value).tolist()
-            flags[name] = tuple(map(str, items))
-    settings = DataSettings(**flags)
+    settings = build(DataSettings, checked_keywords(_OPTIONS, flags, "fedtrain.federated_data"))
     return load_data(settings, model=model, assets=assets, data=data, test_data=test_data)
 
 

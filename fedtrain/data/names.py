@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from fedtrain.core.messages import did_you_mean
+from fedtrain.core.messages import nearest
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")
@@ -64,12 +64,9 @@ def suggestion(wanted: str, known: Sequence[str], otherwise: str | None = None) 
     """
     by_key = {column_key(name): name for name in known}
     key = column_key(wanted)
-    # Keys are compared, but the sentence must give the name as the data spells it.
-    hint = did_you_mean(key, by_key)
-    near = [other for other in by_key if hint.endswith(f" {other}?")]
-    near = near or [other for other in by_key if len(key) > 2 and key in other]
-    if near:
-        return f"Did you mean {by_key[near[0]]!r}?"
+    containing = (other for other in by_key if len(key) > 2 and key in other)
+    if near := nearest(key, by_key) or next(containing, None):
+        return f"Did you mean {by_key[near]!r}?"
     return f"There are: {listing(known, 20)}." if otherwise is None else otherwise
 
 

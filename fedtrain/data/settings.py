@@ -27,7 +27,7 @@ class DataSettings:
     )
     # This may change freely, because text that is read otherwise changes the data's fingerprint.
     encoding: str | None = setting(
-        None, "A text file's encoding, where the guess is wrong.", on_change=_FREE
+        None, "A text file's encoding, where the guess is wrong.", on_change=_FREE, added_later=True
     )
 
     partition: str | None = setting(

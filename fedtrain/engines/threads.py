@@ -34,7 +34,9 @@ class ThreadEngine:
             for block in self._trainer.split(cohort):
                 if len(pending) == _BLOCKS_AHEAD_PER_WORKER * self._workers:
                     total.add(pending.popleft().result())
-                pending.append(self._threads.submit(self._trainer.run_block, work, block, states or {}))
+                pending.append(
+                    self._threads.submit(self._trainer.run_block, work, block, states or {})
+                )
             while pending:
                 total.add(pending.popleft().result())
         finally:

@@ -35,7 +35,9 @@ class Evaluator:
         self._backend, self._task = backend, task
         self._model = build_model(model_fn, seed)
         weights = {id(weight) for weight in self._model.weights}
-        seed_states = [variable for variable in self._model.variables if id(variable) not in weights]
+        seed_states = [
+            variable for variable in self._model.variables if id(variable) not in weights
+        ]
         self._seed_generator = None
         if not keras_internals.is_keras_2():
             import keras

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.data.clients import Task
-from fedtrain.evaluation import metrics
 from fedtrain.backends.batching import Batch
 from fedtrain.backends.protocol import Forward, Scorer
+from fedtrain.data.clients import Task
+from fedtrain.evaluation import metrics
 
 MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
 

@@ -2,14 +2,12 @@
 
 import logging
 import math
-import shlex
 import sys
-import textwrap
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
+
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
 from fedtrain.loop.views import View

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -46,7 +45,9 @@ def run(
         hook_list = stack.enter_context(Hooks(hooks))
         with preemption.interruptible():
             saver = (
-                stack.enter_context(Checkpointer(folder, settings, read_foreign)) if folder else NoCheckpoints()
+                stack.enter_context(Checkpointer(folder, settings, read_foreign))
+                if folder
+                else NoCheckpoints()
             )
             fresh = _fresh_run(process, total_rounds, config, assets, environment)
         job = _Job(process, client_datasets_fn, hook_list, saver, preemption, latest=fresh)

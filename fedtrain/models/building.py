@@ -1,6 +1,5 @@
 """Builds a model from a seed, and names its weights. Works on Keras 2 and Keras 3."""
 
-from fedtrain.models import initial_weights, keras_internals
 import collections
 import re
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
+from fedtrain.models import initial_weights, keras_internals
 
 # Building and tracing change state that Keras shares between models.
 KERAS_LOCK = threading.RLock()

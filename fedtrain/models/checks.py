@@ -135,7 +135,9 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: 
             f"{label} is compiled with {loss}, but the labels are numbers to predict, not classes."
             "\nCompile it with mean_squared_error, or leave it uncompiled."
         )
-    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and hasattr(outputs, "shape"):
+    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and hasattr(
+        outputs, "shape"
+    ):
         _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
     with user_code.blaming(f"{label}: its loss, on labels of shape {_shapes(y)},"):
         model.compute_loss(x, y, outputs)

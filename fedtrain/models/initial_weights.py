@@ -71,7 +71,9 @@ def _words_of(seed: int) -> _Words:
 def _philox(counters: Any, key: tuple[int, int]) -> np.ndarray:
     a, b, c, d = counters.T
     for step in range(10):
-        key_0, key_1 = (np.uint32((k + step * s) % 2**32) for k, s in zip(key, _KEY_STEPS, strict=True))
+        key_0, key_1 = (
+            np.uint32((k + step * s) % 2**32) for k, s in zip(key, _KEY_STEPS, strict=True)
+        )
         first, second = a.astype(np.uint64) * _MULTIPLIERS[0], c.astype(np.uint64) * _MULTIPLIERS[1]
         a, c = _high(second) ^ b ^ key_0, _high(first) ^ d ^ key_1
         b, d = second.astype(np.uint32), first.astype(np.uint32)

@@ -5,6 +5,7 @@ setup.py caps Keras's version for their sake, and tests/test_internals.py calls 
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,22 @@ def restart_automatic_names() -> None:
     importlib.import_module(module).reset_uids()
 
 
+def keep_tensorflow_unloaded() -> None:
+    """On any backend, Keras imports TensorFlow to ask whether a value is one of its objects.
+
+    That takes seconds. No value can be one until someone else has imported it.
+    """
+
+    class OnceImported:
+        def __bool__(self) -> bool:
+            return "tensorflow" in sys.modules
+
+    if not is_keras_2():
+        importlib.import_module(
+            "keras.src.utils.module_utils"
+        ).tensorflow._available = OnceImported()
+
+
 def all_layers(layer: Any, *, include_self: bool = True) -> list[Any]:
     """Returns the layers inside a layer or model, at any depth."""
     return list(layer._flatten_layers(include_self=include_self))
@@ -29,7 +46,9 @@ def all_layers(layer: Any, *, include_self: bool = True) -> list[Any]:
 def graph_nodes(model: Any) -> list[Any] | None:
     """Returns each call of a layer or of `keras.ops`, inputs first; None for a subclassed model."""
     by_depth = getattr(getattr(model, "_functional", model), "_nodes_by_depth", None)
-    return by_depth and [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return by_depth and [
+        node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]
+    ]
 
 
 def num_calls(layer: Any) -> int:
@@ -112,9 +131,9 @@ def draws_made_by(
 
 
 @contextlib.contextmanager
-def _replaced(module: Any, functions: Mapping[str, Any]) -> Iterator[None]:
-    originals = {name: getattr(module, name) for name in functions}
-    vars(module).update(functions)
+def _replaced(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    originals = {name: getattr(module, name) for name in values}
+    vars(module).update(values)
     try:
         yield
     finally:

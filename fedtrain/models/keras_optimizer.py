@@ -18,7 +18,11 @@ from fedtrain.optimizers.settings import OptimizerSettings
 def from_settings(settings: OptimizerSettings) -> Optimizer:
     """Returns the optimizer that one side's flags name: our own, or else Keras's."""
     choice = settings.name, settings.optimizer, settings.arguments
-    return _NamedKerasOptimizer(*choice) if catalog.needs_keras(*choice) else catalog.build_rule(*choice)
+    return (
+        _NamedKerasOptimizer(*choice)
+        if catalog.needs_keras(*choice)
+        else catalog.build_rule(*choice)
+    )
 
 
 def from_object(optimizer: Any) -> tuple[Optimizer, float]:
@@ -81,13 +85,17 @@ class KerasOptimizer(Optimizer):
             shapes = [tuple(weight.shape) for weight in weights]
             if self._built is None or [tuple(v.shape) for v in self._built[1]] != shapes:
                 kind, config = self._class_and_config()
-                if config.get("gradient_accumulation_steps") or config.get("ema_overwrite_frequency"):
+                if config.get("gradient_accumulation_steps") or config.get(
+                    "ema_overwrite_frequency"
+                ):
                     raise UsageError(
                         f"{kind.__name__} has gradient_accumulation_steps or "
                         "ema_overwrite_frequency set, which fedtrain cannot run. Remove them; a "
                         "larger batch does what accumulation does."
                     )
-                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(dict(config))
+                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(
+                    dict(config)
+                )
                 variables = [keras.Variable("zeros", w.shape, w.dtype.name) for w in weights]
                 optimizer.build(variables)
                 self._built = optimizer, variables

@@ -32,8 +32,7 @@ class ModelFn:
             catalog.check_fits(self.model, self.task)
 
     def __call__(self) -> Any:
-        from fedtrain.models import architectures, objectives
-        from fedtrain.models import checks
+        from fedtrain.models import architectures, checks, objectives
 
         if self.model in catalog.BUILT_IN:
             model = getattr(architectures, catalog.BUILT_IN[self.model].builder)(self.task)

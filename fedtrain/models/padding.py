@@ -24,7 +24,9 @@ _ROW_BY_ROW_LOSSES = frozenset({
     "binary_crossentropy", "categorical_crossentropy", "huber", "mean_absolute_error",
     "mean_squared_error", "sparse_categorical_crossentropy",
 })  # fmt: skip
-_ROW_BY_ROW_METRICS = re.compile(r"accuracy|error|crossentropy|precision|recall|auc|score|iou", re.I)
+_ROW_BY_ROW_METRICS = re.compile(
+    r"accuracy|error|crossentropy|precision|recall|auc|score|iou", re.I
+)
 
 
 def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> bool:
@@ -33,11 +35,15 @@ def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> b
         return False
     name, inner = type(model).__name__, None
     if name in ("Functional", "Sequential"):
-        inner = [node.operation for node in keras_internals.graph_nodes(model) or ()] or model.layers
+        inner = [
+            node.operation for node in keras_internals.graph_nodes(model) or ()
+        ] or model.layers
     elif name == "Bidirectional":
         inner = [model.forward_layer, model.backward_layer]
     if inner is not None:
-        return all(layers_keep_rows_apart(op, but_for_batch_norm=but_for_batch_norm) for op in inner)
+        return all(
+            layers_keep_rows_apart(op, but_for_batch_norm=but_for_batch_norm) for op in inner
+        )
     if name == "BatchNormalization":
         return but_for_batch_norm and model.axis == -1
     activation = getattr(model, "activation", None)

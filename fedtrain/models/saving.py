@@ -1,15 +1,10 @@
 """Writes a .keras file that needs nothing of fedtrain's to load."""
 
-import contextlib
-import io
 import warnings
 from pathlib import Path
 from typing import Any
 
-from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
-from fedtrain.data.clients import Task
-from fedtrain.models.building import is_keras_2
 
 
 def save_keras(model: Any, path: Path) -> None:

@@ -4,7 +4,6 @@ These files do not record variables' names. A weight is known by its layer and i
 in `encoder/0`. A layer that its author did not name is known by its class and order, as in Keras.
 """
 
-from fedtrain.models.building import build_model, weights_of
 import io
 import os
 import re
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.models.building import build_model, weights_of
 from fedtrain.storage.folder import split_location
 
 SUFFIXES = (".keras", ".h5")

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedtrain.core.arrays import library_of
-from fedtrain.core.state import Arrays
 from fedtrain.core.errors import UsageError
+from fedtrain.core.state import Arrays
 
 State = dict[str, Any]
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,9 @@ from fedtrain.hooks.selection import best_model
 from fedtrain.loop.views import RESULTS_FILE
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
 from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
+
+# Adds to a checkpoint's settings the defaults of later flags, so that old and new runs compare.
+Completion = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 class Best(NamedTuple):
@@ -64,31 +67,33 @@ class Run:
         return np.interp(rounds, self.rows.index, each.cumsum())
 
 
-def load_runs(location: str) -> list[Run]:
+def load_runs(location: str, complete: Completion) -> list[Run]:
     """Returns the run at `location`, or those of the sweep or the folder of runs there."""
     folder = open_folder(location)
     plan = read_plan(folder)
     if plan is not None:
-        return load_cells(folder, plan)
+        return load_cells(folder, plan, complete)
     if not reading.open_store(folder).names():
         children = [name for name, entry in sorted(folder.list().items()) if entry.kind == "folder"]
         if names := [name for name in children if RESULTS_FILE in folder.list(name)]:
-            return [run for name in names for run in load_runs(folder.location(name))]
-    return [_read(folder, split_location(folder)[1], reading.load_checkpoint(folder))]
+            return [run for name in names for run in load_runs(folder.location(name), complete)]
+    return [_read(folder, split_location(folder)[1], reading.load_checkpoint(folder), complete)]
 
 
-def load_cells(sweep: RunFolder, plan: Plan, outdated: Container[str] = ()) -> list[Run]:
+def load_cells(
+    sweep: RunFolder, plan: Plan, complete: Completion, outdated: Container[str] = ()
+) -> list[Run]:
     """Where a cell in `outdated` is finished, that was with other settings, so it is left out."""
     runs = []
     for name, flags in plan.items():
         run, checkpoint = Run(name, {}), newest_checkpoint(sweep, name)
         if checkpoint and not (checkpoint.finished and name in outdated):
-            run = _read(open_folder(sweep, name), name, checkpoint)
+            run = _read(open_folder(sweep, name), name, checkpoint, complete)
         runs.append(dataclasses.replace(run, settings={**run.settings, **flags}, grid=tuple(flags)))
     return runs
 
 
-def _read(folder: RunFolder, name: str, checkpoint: Checkpoint) -> Run:
+def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Completion) -> Run:
     rows = _rows(folder, checkpoint)
     best = best_model(checkpoint.hook_results)
     status = "stopped early" if checkpoint.stopped else "finished"
@@ -98,7 +103,7 @@ def _read(folder: RunFolder, name: str, checkpoint: Checkpoint) -> Run:
     clock = rows.get("train/elapsed_secs", pd.Series([0.0])).max()
     return Run(
         name,
-        {flag: _text(value) for flag, value in checkpoint.config.items()},
+        {flag: _text(value) for flag, value in complete(checkpoint.config).items()},
         status,
         checkpoint.finished,
         rows,

@@ -6,7 +6,7 @@ import queue
 from collections.abc import Callable, Sequence
 
 from fedtrain.core.machine import usable_cores
-from fedtrain.sweep.cell_process import Job, Outcome, CellProcess
+from fedtrain.sweep.cell_process import CellProcess, Job, Outcome
 
 _BYTES_PER_CELL = 2 << 30  # TensorFlow, with a model and data of the usual size.
 

@@ -1,28 +1,33 @@
 import pytest
 
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.assembly.process import build_process, client_setup
+from fedtrain.assembly.process import client_setup, federated_process, method_of_keywords
+from fedtrain.backends.settings import BackendSettings
+from fedtrain.engines.threads import ThreadEngine
 from tests.algorithms.problem import network
 
 
 @pytest.fixture(scope="session")
-def make_process(tensorflow):
-    """Builds processes from settings. Those whose clients train alike share one compiled engine."""
-    from fedtrain.engines.threads import LocalEngine
+def make_process(backend):
+    """Builds processes from flags. Those whose clients train alike share their compiled code.
 
-    engines = {}
+    On JAX, clients train in traced blocks of four unless the test says otherwise.
+    """
+    trainers, engines = {}, {}
 
-    def make(own_algorithm=None, workers=2, num_clients=10, seed=0, **flags):
-        settings = TrainingSettings(**flags)
-        setup = client_setup(settings, network, seed=0)
-        key = setup, workers
-        if type(setup.optimizer).__name__ == "KerasOptimizer":
-            key = settings.client_optimizer, settings.optimizer_arguments
-        if key not in engines:
-            engines[key] = LocalEngine(setup, workers)
-        return build_process(
-            settings, engines[key], seed=seed, num_clients=num_clients, algorithm=own_algorithm
+    def make(own_algorithm=None, workers=2, num_clients=10, seed=0, clients_per_block=4, **flags):
+        method = method_of_keywords(flags | ({"algorithm": own_algorithm} if own_algorithm else {}))
+        setup = client_setup(method, network, 0, BackendSettings(backend.name, clients_per_block))
+        key = (
+            setup.local,
+            setup.clients_per_block,
+            method.client.optimizer,
+            str(method.client.arguments),
         )
+        if key not in trainers:
+            trainers[key] = backend.trainer(setup)
+        if (key, workers) not in engines:
+            engines[key, workers] = ThreadEngine(trainers[key], workers)
+        return federated_process(engines[key, workers], method, seed, num_clients)
 
     yield make
     for engine in engines.values():

@@ -1,11 +1,11 @@
 """Digits, and one small network: in Keras, and by hand in float64 as the oracle."""
 
+import dataclasses
 import functools
 
 import numpy as np
 
 import fedtrain
-from fedtrain.core.nest import children
 from fedtrain.data.clients import BatchedClient
 
 BATCH_SIZE = 20
@@ -122,7 +122,13 @@ def train(process, cohort, rounds, state=None):
 
 def bits(nest):
     """Returns a value that is equal for two states only if every leaf has the same bits."""
-    if (items := children(nest)) is not None:
-        return {key: bits(item) for key, item in items.items()}
+    if dataclasses.is_dataclass(nest):
+        nest = vars(nest)
+    elif hasattr(nest, "_asdict"):
+        nest = nest._asdict()
+    if isinstance(nest, dict | list | tuple):
+        items = nest.items() if isinstance(nest, dict) else enumerate(nest)
+        return {key: bits(item) for key, item in items}
     array = np.asarray(nest)
+    assert nest is None or array.dtype != object, f"a state holds {nest!r}"
     return nest if nest is None else (array.dtype.name, array.shape, array.tobytes())

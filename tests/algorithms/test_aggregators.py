@@ -9,7 +9,7 @@ import scipy.stats
 import threadpoolctl
 
 import fedtrain
-from fedtrain.algorithms.aggregators.base import Reports, Updates
+from fedtrain.algorithms.aggregators.base import Updates
 from fedtrain.algorithms.aggregators.bounds import Clipping
 from fedtrain.algorithms.aggregators.byzantine import Krum, Median, TrimmedMean
 from fedtrain.algorithms.aggregators.privacy import PrivateMean
@@ -19,8 +19,7 @@ from tests.algorithms.problem import NUM_PARAMETERS, bits, local_sgd, train, vec
 
 
 def combine(combiner, rows):
-    updates = Updates([], len(rows), [[row] for row in rows])
-    return combiner.combine(None, updates, Reports({}, len(rows), len(rows), 0))[0]
+    return combiner.combine(None, Updates(len(rows), len(rows), each=[[row] for row in rows]))[0]
 
 
 def rows(count, size=40_000):
@@ -40,11 +39,12 @@ def test_order_statistics_over_several_blocks(count):
 def test_krum_returns_the_central_update_of_any_cohort(count):
     updates = rows(count)
     updates[(count - 1) // 2] *= 0.1
-    chosen = combine(Krum(0.2), updates)
-    # With under four, the nearest pair ties and the first of it is taken.
-    assert np.array_equal(chosen, updates[4 if count == 9 else 0]) or (
-        count == 3 and np.array_equal(chosen, updates[1])
+    # With three, the small update and the one nearest to it tie, and the first of them is taken.
+    nearest = min(
+        {0, count - 1}, key=lambda other: np.sum((updates[other] - updates[count // 2]) ** 2)
     )
+    expected = {1: 0, 2: 0, 3: min(1, nearest), 9: 4}[count]
+    assert np.array_equal(combine(Krum(0.2), updates), updates[expected])
 
 
 def test_an_update_too_large_to_square_is_clipped_not_lost():
@@ -65,7 +65,12 @@ def test_blas_threads_change_no_bit():
 def test_quantization_is_unbiased_and_uses_only_its_levels(num_bits):
     values = np.random.default_rng(0).uniform(-1, 3, 500).astype(np.float32)
     spacing = np.ptp(values) / (2**num_bits - 1)
-    draws = np.array([Quantization(num_bits).prepare(None, [values], s)[0][0] for s in range(400)])
+    draws = np.array(
+        [
+            Quantization(num_bits).prepare(None, [values], rng)[0][0]
+            for rng in map(np.random.default_rng, range(400))
+        ]
+    )
     assert len(np.unique(draws)) <= 2**num_bits
     assert np.abs(draws - values).max() <= spacing * 1.02
     # A draw's deviation is at most half the spacing, so 0.125 is five standard errors.
@@ -74,7 +79,7 @@ def test_quantization_is_unbiased_and_uses_only_its_levels(num_bits):
 
 def test_quantization_leaves_constant_and_tiny_tensors_exact():
     update = [np.full(100, 0.3, np.float32), np.float32([1, 2]), np.zeros((), np.float32)]
-    assert bits(Quantization(4).prepare(None, update, 0)[0]) == bits(update)
+    assert bits(Quantization(4).prepare(None, update, np.random.default_rng(0))[0]) == bits(update)
 
 
 @pytest.mark.parametrize(
@@ -124,32 +129,45 @@ def test_without_noise_the_adaptive_clip_follows_the_median_norm(make_process):
 
 @pytest.mark.parametrize("cohort", [10, 100])
 def test_votes_and_updates_together_have_the_noise_that_is_accounted(cohort):
-    mean = PrivateMean(1.0, None, 1e-5, 1000)
-    state, updates = mean.initialize(0), Updates([np.zeros(100_000, np.float32)], cohort, [])
-    noise = mean.combine(state, updates, Reports({}, cohort, cohort, 0))[0] * cohort
-    clips = [mean.advance(state, Reports({}, 0, cohort, seed))[0]["clip"] for seed in range(800)]
+    mean = PrivateMean(1.0, None, 1e-5)
+    state, updates = mean.initialize(0), Updates(cohort, cohort, [np.zeros(100_000, np.float32)])
+    noise = mean.combine(state, updates)[0] * cohort
+    clips = [
+        mean.advance(state, Updates(0, cohort, population_size=1000, seed=seed))[0]["clip"]
+        for seed in range(800)
+    ]
     vote_noise = np.log(np.array(clips) / 0.1) / 0.2 * cohort
     # One client adds an update of norm 0.1 and a vote of one half.
     assert math.hypot(0.1 / noise.std(), 0.5 / vote_noise.std()) == pytest.approx(1, abs=0.03)
     assert vote_noise.std() == pytest.approx(max(1, cohort / 20), rel=0.08)
 
 
-def epsilon_after(mean, cohort_sizes):
+def epsilon_after(mean, cohort_sizes, population):
     state = mean.initialize(0)
     for size in cohort_sizes:
-        state, metrics = mean.advance(state, Reports({}, size, size, 0))
+        state, metrics = mean.advance(state, Updates(size, size, population_size=population))
     return metrics["epsilon"]
 
 
-def test_epsilon_is_that_of_replacing_one_client_in_cohorts_of_fixed_size():
-    import dp_accounting as dp
+def divergence_bound(order, share, deviation):
+    """Theorem 9 of Wang, Balle and Kasiviswanathan (arXiv 1808.00087), for a Gaussian."""
 
-    accountant = dp.rdp.RdpAccountant(range(2, 40), dp.NeighboringRelation.REPLACE_ONE)
-    for size, rounds in [(10, 30), (100, 2)]:
-        event = dp.SampledWithoutReplacementDpEvent(1000, size, dp.GaussianDpEvent(0.5))
-        accountant.compose(event, rounds)
-    found = epsilon_after(PrivateMean(1.0, 1.0, 1e-5, 1000), [10] * 30 + [100] * 2)
-    assert found == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-6)
+    def gaussian(j):
+        return j / (2 * deviation**2)
+
+    second = min(4 * math.expm1(gaussian(2)), 2 * math.exp(gaussian(2)))
+    terms = [second, *(2 * math.exp((j - 1) * gaussian(j)) for j in range(3, order + 1))]
+    total = sum(share**j * math.comb(order, j) * term for j, term in enumerate(terms, 2))
+    return math.log1p(total) / (order - 1)
+
+
+def test_epsilon_is_that_of_replacing_one_client_in_cohorts_of_fixed_size():
+    def epsilon(order):  # The conversion of Canonne, Kamath and Steinke (arXiv 2004.00010).
+        spent = 30 * divergence_bound(order, 0.01, 0.5) + 2 * divergence_bound(order, 0.1, 0.5)
+        return spent + math.log1p(-1 / order) - math.log(1e-5 * order) / (order - 1)
+
+    found = epsilon_after(PrivateMean(1.0, 1.0, 1e-5), [10] * 30 + [100] * 2, population=1000)
+    assert found == pytest.approx(min(map(epsilon, range(2, 15))), rel=1e-6)
 
 
 def test_epsilon_bounds_the_exact_loss_of_two_opposite_clients():
@@ -159,7 +177,7 @@ def test_epsilon_bounds_the_exact_loss_of_two_opposite_clients():
     exact = scipy.optimize.brentq(
         lambda e: normal(gap / 2 - e / gap) - math.exp(e) * normal(-gap / 2 - e / gap) - 1e-5, 0, 50
     )
-    assert exact < epsilon_after(PrivateMean(4.0, 1.0, 1e-5, 10), [10] * 9) < 1.12 * exact
+    assert exact < epsilon_after(PrivateMean(4.0, 1.0, 1e-5), [10] * 9, 10) < 1.12 * exact
 
 
 def test_noise_added_after_rounds_without_it_promises_nothing(make_process, tmp_path):

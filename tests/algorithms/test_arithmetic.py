@@ -7,6 +7,7 @@ import scipy.stats
 import fedtrain
 from tests.algorithms import problem
 from tests.algorithms.problem import by_examples, flat, local_sgd, tensors, train, vector
+from tests.support import documented_rng
 
 RATE = 0.1
 
@@ -41,7 +42,7 @@ def test_shuffled_epochs_with_a_cap_and_clipped_gradients(make_process, clients)
     w = vector(process.initialize())
     deltas, counts = [], []
     for client in clients:
-        rng = fedtrain.derive_rng(0, 1, client.id, "shuffle")
+        rng = documented_rng(0, 1, client.id, "shuffle")
         order = np.concatenate([rng.permutation(client.num_examples) for _ in range(2)])[:70]
         clip = lambda g, _: g * min(1, 0.9 / np.linalg.norm(g))  # noqa: E731
         deltas.append(local_sgd(w, client, RATE, clip, order)[0])

@@ -52,7 +52,7 @@ def test_optimizer_objects_equal_their_flags(make_process):
         ),
     ],
 )
-def test_create_process_explains_mistakes(tensorflow, arguments, message):
+def test_create_process_explains_mistakes(backend, arguments, message):
     with pytest.raises(fedtrain.UsageError, match=message):
         fedtrain.create_process(problem.network, **arguments)
 
@@ -112,8 +112,8 @@ def test_an_algorithm_can_derive_its_own_randomness(make_process):
 
     state, _ = train(make_process(Jitter(), seed=7), problem.uneven_clients()[:1], 2)
     assert state.algorithm_state == {
-        "server": fedtrain.derive_seed(7, 2),
-        "clients": {"0": fedtrain.derive_rng(7, 2, "0", "own").random()},
+        "server": 7955425440962899308,
+        "clients": {"0": 0.9191167960329971},
     }
 
 
@@ -140,7 +140,7 @@ def test_weighting_by_tokens_needs_text(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_the_command_line_reports_epsilon_and_bytes(tensorflow, tmp_path):
+def test_the_command_line_reports_epsilon_and_bytes(backend, tmp_path):
     run_cli(
         *("train", f"--root_output_dir={tmp_path}", "--exp_name=run", "--model=linear"),
         *("--total_rounds=2", "--rounds_per_eval=0", "--num_clients=10", "--clients_per_round=5"),

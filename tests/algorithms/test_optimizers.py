@@ -1,13 +1,16 @@
+import importlib
 import math
 
 import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.optimizers.catalog import CLIENT_OPTIMIZERS, adapt, build_optimizer, needs_keras
+from fedtrain.assembly.process import method_of_keywords
+from fedtrain.models.keras_optimizer import from_object
+from fedtrain.optimizers.catalog import CLIENT_OPTIMIZERS, needs_keras
 from fedtrain.optimizers.rules import SGD, Adagrad, Adam, Yogi
 from tests.algorithms.problem import bits, flat
+from tests.support import BACKEND
 
 RULES = [
     SGD(),
@@ -17,6 +20,17 @@ RULES = [
     Adam(0.8, 0.95, 1e-3),
     Yogi(0.8, 0.95),
 ]
+
+
+def client_optimizer(name, arguments):
+    flags = {f"client_{name}_{key}": value for key, value in arguments.items()}
+    return method_of_keywords({"client_optimizer": name, **flags}).client_optimizer
+
+
+def traced(function):
+    if BACKEND == "jax":
+        return importlib.import_module("jax").jit(function)
+    return importlib.import_module("tensorflow").function(function, autograph=False)
 
 
 def arrays(seed):
@@ -50,7 +64,7 @@ def five_keras_steps(optimizer):
         (RULES[4], "Adam", {"beta_1": 0.8, "beta_2": 0.95, "epsilon": 1e-3}),
     ],
 )
-def test_rules_equal_those_of_keras(tensorflow, rule, name, arguments):
+def test_rules_equal_those_of_keras(backend, rule, name, arguments):
     import keras
 
     expected = five_keras_steps(getattr(keras.optimizers, name)(0.1, **arguments))
@@ -59,15 +73,15 @@ def test_rules_equal_those_of_keras(tensorflow, rule, name, arguments):
 
 
 @pytest.mark.parametrize("name", [n for n in CLIENT_OPTIMIZERS if needs_keras("client", n, {})])
-def test_keras_optimizers_step_as_in_keras_on_both_sides(tensorflow, name):
+def test_keras_optimizers_step_as_in_keras_on_both_sides(backend, name):
     import keras
 
     expected = five_keras_steps(
         keras.optimizers.get({"class_name": name, "config": {"learning_rate": 0.1}})
     )
-    optimizer = build_optimizer("client", name, {})
+    optimizer = client_optimizer(name, {})
     state = optimizer.initialize(arrays(0))
-    for step in (optimizer.next, tensorflow.function(optimizer.next, autograph=False)):
+    for step in (optimizer.next, traced(optimizer.next)):
         np.testing.assert_allclose(five_steps(step, state), expected, atol=1e-6)
 
 
@@ -82,10 +96,11 @@ def test_yogi():
 
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)
-def test_rules_give_the_same_when_traced(tensorflow, rule):
+def test_rules_give_the_same_when_traced(backend, rule):
     state = rule.initialize(arrays(0))
-    traced = tensorflow.function(rule.next, autograph=False)
-    np.testing.assert_allclose(five_steps(traced, state), five_steps(rule.next, state), atol=1e-6)
+    np.testing.assert_allclose(
+        five_steps(traced(rule.next), state), five_steps(rule.next, state), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("rule", [*RULES, fedtrain.optimizers.FLARS(1.0)], ids=repr)
@@ -123,26 +138,27 @@ def test_flars_refuses_bad_arguments(arguments):
     ],
 )
 def test_schedules(kind, rate, staircase, after_warmup):
-    schedule = TrainingSettings(
-        server_learning_rate=3,
-        server_lr_schedule=kind,
-        server_lr_warmup_steps=3,
-        server_lr_decay_steps=2,
-        server_lr_decay_rate=rate,
-        server_lr_staircase=staircase,
-    ).schedule("server")
+    flags = {
+        "server_learning_rate": 3,
+        "server_lr_schedule": kind,
+        "server_lr_warmup_steps": 3,
+        "server_lr_decay_steps": 2,
+        "server_lr_decay_rate": rate,
+        "server_lr_staircase": staircase,
+    }
+    schedule = method_of_keywords(flags).server.rate
     expected = [1, 2, 3, *(3 * share for share in after_warmup)]
     assert [schedule(round_num) for round_num in range(1, 8)] == pytest.approx(expected)
 
 
 def test_the_research_code_s_spellings_reach_yogi():
     given = ("server_yogi_beta1=0.5", "server_yogi_initial_accumulator_value=1")
-    arguments = TrainingSettings(server_optimizer="yogi", optimizer_arguments=given).arguments
-    assert build_optimizer("server", "yogi", arguments("server")) == Yogi(0.5, 0.999, 1e-3, 1.0)
+    method = method_of_keywords({"server_optimizer": "yogi", "optimizer_arguments": given})
+    assert method.server_optimizer == Yogi(0.5, 0.999, 1e-3, 1.0)
 
 
-def test_a_client_argument_that_only_keras_has(tensorflow):
-    optimizer = build_optimizer("client", "sgd", {"weight_decay": 0.5})
+def test_a_client_argument_that_only_keras_has(backend):
+    optimizer = client_optimizer("sgd", {"weight_decay": 0.5})
     zeros = [np.zeros_like(array) for array in arrays(0)]
     _, weights = optimizer.next(optimizer.initialize(arrays(0)), arrays(0), zeros, 0.1)
     np.testing.assert_allclose(flat(weights), 0.95 * flat(arrays(0)), atol=1e-7)
@@ -156,17 +172,17 @@ def test_a_client_argument_that_only_keras_has(tensorflow):
         ("rmsprop", {"rho": "high"}, "--client_rmsprop_rho takes a number"),
     ],
 )
-def test_bad_keras_arguments(tensorflow, name, arguments, message):
+def test_bad_keras_arguments(backend, name, arguments, message):
     with pytest.raises(fedtrain.UsageError, match=message):
-        build_optimizer("client", name, arguments)
+        client_optimizer(name, arguments).initialize(arrays(0))
 
 
-def test_only_plain_keras_sgd_takes_the_fast_path(tensorflow):
+def test_only_plain_keras_sgd_takes_the_fast_path(backend):
     from keras import optimizers
 
-    assert adapt(optimizers.SGD(0.25)) == (SGD(), 0.25)
+    assert from_object(optimizers.SGD(0.25)) == (SGD(), 0.25)
     for other in (
         optimizers.SGD(0.25, clipnorm=1.0),
         optimizers.SGD(optimizers.schedules.ExponentialDecay(0.25, 1, 0.5)),
     ):
-        assert adapt(other)[0] != SGD()
+        assert from_object(other)[0] != SGD()

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.assembly.process import client_setup
+from fedtrain.optimizers.rules import SGD
 from tests.algorithms import problem
 from tests.algorithms.problem import bits, train
 from tests.support import read_results
@@ -135,20 +134,32 @@ def test_clients_must_be_told_apart_where_it_matters(make_process):
 
 
 def test_plain_fedavg_takes_the_fast_paths_and_other_work_can_travel(make_process, monkeypatch):
-    assert client_setup(TrainingSettings(), problem.network, 0).optimizer is None
+    assert make_process().method.client_optimizer == SGD()
     engine, sent = make_process().engine, []
-    run_round = engine.run_round
+    run_clients = engine.run_clients
 
-    def through_pickle(work, cohort, inputs):
-        sent.append(work.client_fn)
-        return run_round(*pickle.loads(pickle.dumps((work, cohort, inputs))))
+    def through_pickle(work, cohort, states):
+        sent.append(work)
+        return run_clients(*pickle.loads(pickle.dumps((work, cohort, states))))
 
     clients, flags = problem.uneven_clients(), {"algorithm": "scaffold", "aggregator": "robust"}
     direct, _ = train(make_process(**flags), clients, 2)
-    monkeypatch.setattr(engine, "run_round", through_pickle)
+    monkeypatch.setattr(engine, "run_clients", through_pickle)
     assert bits(train(make_process(**flags), clients, 2)[0]) == bits(direct)
     train(make_process(server_optimizer="adam", client_dropout_rate=0.1), clients, 1)
-    assert [task is None for task in sent] == [False, False, True]
+    assert [work.is_plain_mean for work in sent] == [False, False, True]
+
+
+def test_the_faster_path_of_a_plain_mean_equals_the_general_one(make_process):
+    general = make_process(Sending(lambda _, delta: fedtrain.ClientUpdate(delta)))
+    clients = [*problem.uneven_clients([3, 20, 9, 25] * 10), problem.nan_client()]
+    (fast, metrics), (slow, expected) = (
+        train(make_process(), clients, 2),
+        train(general, clients, 2),
+    )
+    np.testing.assert_allclose(problem.vector(fast), problem.vector(slow), atol=1e-6)
+    assert metrics.pop("loss") == pytest.approx(expected.pop("loss"), rel=1e-6)
+    assert metrics == expected
 
 
 def normalised_network():
@@ -166,7 +177,7 @@ def normalised_network():
     return model
 
 
-def test_moving_statistics_bypass_the_server_optimizer_and_frozen_weights_stay(tensorflow):
+def test_moving_statistics_bypass_the_server_optimizer_and_frozen_weights_stay(backend):
     process = fedtrain.create_process(normalised_network, server_optimizer="adam", batch_size=-1)
     clients = [(client.x, client.y) for client in problem.uneven_clients()]
     start = process.initialize().model.non_trainable
@@ -180,7 +191,7 @@ def test_moving_statistics_bypass_the_server_optimizer_and_frozen_weights_stay(t
     assert metrics["bytes_up"] == 5 * 4 * (16 + 90 + 16)
 
 
-def test_privacy_refuses_moving_statistics(tensorflow):
+def test_privacy_refuses_moving_statistics(backend):
     process = fedtrain.create_process(normalised_network, dp_noise_multiplier=1, num_clients=10)
     with pytest.raises(fedtrain.UsageError, match="batch_normalization would leave clients"):
         process.initialize()

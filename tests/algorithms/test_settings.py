@@ -1,11 +1,11 @@
-import dataclasses
 import math
 import subprocess
 import sys
 
 import pytest
 
-from fedtrain.algorithms.settings import TrainingSettings
+import fedtrain
+from fedtrain.assembly.process import method_of_keywords
 from fedtrain.core.errors import UsageError
 from tests.support import REPO
 
@@ -56,6 +56,7 @@ def arguments(*entries):
         ({"aggregator": "krum", "clients_per_round": 2}, "Krum needs 3 clients"),
         ({"aggregator": "krum", "byzantine_fraction": 0.4}, "Krum needs 11 clients"),
         ({"aggregator": "krum", "krum_selected": 9}, "8 or less"),
+        ({"aggregator": "krum", "krum_selected": 8, "byzantine_fraction": 0.25}, "7 or less"),
         ({"aggregator": "trimmed_mean", "byzantine_fraction": 0.5}, "half of the clients"),
         ({"clipping_norm": 1}, "no effect without --aggregator=clipping"),
         ({"dp_clip_norm": 1}, "no effect without --dp_noise_multiplier"),
@@ -68,7 +69,7 @@ def arguments(*entries):
 )
 def test_senseless_settings_are_refused(flags, message):
     with pytest.raises(UsageError, match=message):
-        TrainingSettings(**flags)
+        method_of_keywords(flags)
 
 
 @pytest.mark.parametrize(
@@ -79,20 +80,37 @@ def test_senseless_settings_are_refused(flags, message):
         ({"server_optimizer": "adam"}, {"server_learning_rate": 0.01}),
         ({"algorithm": "fedprox"}, {"proximal_strength": 0.01}),
         (arguments("server_sgd_momentum=0.9"), {"server_learning_rate": 1}),
+        ({"algorithm": "fedsgd"}, {"server_learning_rate": 0.1}),
+        ({"server_optimizer": "Adam"}, {"server_optimizer": "adam"}),
         (PRIVATE, {"client_weighting": "uniform"}),
     ],
 )
 def test_filled_in_defaults_can_be_given_back(flags, filled):
-    settings = TrainingSettings(**flags)
-    recorded = dataclasses.asdict(settings)
+    settings = method_of_keywords(flags)
+    recorded = settings.flags()
     assert filled.items() <= recorded.items()
-    assert TrainingSettings(**recorded) == settings
+    assert method_of_keywords(recorded).flags() == recorded
 
 
 def test_nothing_heavy_is_imported_before_it_is_used():
     code = (
         "import sys, fedtrain.assembly.process as p;"
-        "p.TrainingSettings(client_optimizer='lion', dp_noise_multiplier=1);"
-        "print(*{'tensorflow', 'keras', 'dp_accounting', 'scipy'} & sys.modules.keys())"
+        "p.method_of_keywords(dict(client_optimizer='lion', dp_noise_multiplier=1));"
+        "print(*{'tensorflow', 'jax', 'keras', 'dp_accounting', 'scipy'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=REPO, text=True) == "\n"
+
+
+class Uniform(fedtrain.FedAvg):
+    needs_uniform_weights = needs_plain_sgd = sends_extras = True
+
+
+def test_an_algorithm_of_ones_own_declares_what_it_needs():
+    assert method_of_keywords({"algorithm": Uniform}).weighting == "uniform"
+    for flags, message in [
+        ({"client_weighting": "examples"}, "Uniform counts every client the same"),
+        ({"client_optimizer": "adam"}, "Uniform needs plain SGD"),
+        (PRIVATE, "would bypass the noise"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            method_of_keywords({"algorithm": Uniform, **flags})

@@ -1,13 +1,15 @@
-"""Every algorithm, optimizer and aggregator goes through the same tests."""
+"""Every algorithm, optimizer and aggregator goes through the same tests, on both backends."""
 
 import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.algorithms import checks
+from fedtrain.algorithms import catalog
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.optimizers import catalog as choosing
-from fedtrain.optimizers import schedules
+from fedtrain.algorithms.work import ClientWork
+from fedtrain.core.nest import arrays_in, layout
+from fedtrain.optimizers.catalog import SERVER_OPTIMIZERS
+from fedtrain.optimizers.settings import SCHEDULES
 from tests.algorithms import problem
 from tests.algorithms.problem import bits, train, vector
 from tests.support import read_results
@@ -102,10 +104,10 @@ def test_the_table_is_complete(make_process):
     used = set()
     for flags in TABLE.values():
         used |= {value for value in flags.values() if isinstance(value, str)}
-        used |= {*make_process(**flags).settings.aggregators}
+        used |= {link.name for link in make_process(**flags).method.aggregator.links}
     defaults = {"fedavg", "constant"}
-    named = (checks.ALGORITHMS, checks.STAGES, checks.COMBINERS, choosing.SERVER_OPTIMIZERS)
-    assert set().union(*named, schedules.KINDS) - defaults <= used
+    named = (catalog.ALGORITHMS, catalog.STAGES, catalog.COMBINERS, SERVER_OPTIMIZERS)
+    assert set().union(*named, SCHEDULES) - defaults <= used
 
 
 def test_it_learns(make_process, flags):
@@ -137,7 +139,7 @@ def test_an_empty_or_nan_client_does_no_harm(make_process, flags):
     # A private mean divides by the clients sampled, so its control has two that send nothing.
     silent = [fedtrain.ArrayClient(one.id, bad[0].x, bad[0].y) for one in bad]
     control, control_metrics = process.next(
-        start, good + silent if process.settings.is_private else good
+        start, good + silent if "dp_noise_multiplier" in flags else good
     )
     np.testing.assert_allclose(vector(state), vector(control), rtol=0, atol=1e-6)
     assert metrics["loss"] == pytest.approx(control_metrics["loss"])
@@ -154,3 +156,21 @@ def test_an_empty_or_nan_client_does_no_harm(make_process, flags):
 def test_the_number_of_workers_changes_no_bit(make_process, name):
     one, two = (fedtrain.run(make_process(workers=n, **TABLE[name]), cohort, 3) for n in (1, 2))
     assert bits(one) == bits(two)
+
+
+def test_a_traced_block_equals_its_clients_trained_alone(jax, make_process, flags, monkeypatch):
+    """Uneven clients with short batches, in blocks of four; and one at a time, on NumPy arrays."""
+    clients = [fedtrain.ArrayClient(c.id, c.x, c.y) for c in problem.uneven_clients()]
+    process = make_process(**flags)
+    start, _ = train(process, clients[:3], 1)  # So that there are states, for some clients.
+    together, metrics = process.next(start, clients)
+    monkeypatch.setattr(ClientWork, "is_traceable", False)
+    alone, expected = process.next(start, clients)
+
+    for name in ("sampled_clients", "finished_clients"):
+        assert metrics.pop(name) == expected.pop(name)
+    assert metrics == pytest.approx(expected, rel=1e-5)
+    assert layout(together) == layout(alone)
+    found, wanted = (problem.flat(arrays_in(state)) for state in (together, alone))
+    # Adaptive rules divide by a gradient's size, and so magnify the rounding of a tiny one.
+    np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=2e-5)

@@ -39,7 +39,7 @@ def study_flags(patients):
 
 
 @pytest.fixture(scope="session")
-def study(tensorflow, study_flags, tmp_path_factory):
+def study(backend, study_flags, tmp_path_factory):
     """A finished run on that table. Copy it before changing it."""
     root = tmp_path_factory.mktemp("study")
     run_cli("train", *study_flags, f"--root_output_dir={root}", "--exp_name=study")

@@ -1,11 +1,10 @@
 """docs/flags.md lists every flag. `python -m tests.cli.test_flag_tables` rewrites its tables."""
 
-import inspect
 import re
 
 from fedtrain.assembly import config, trained
-from fedtrain.cli import evaluate, export, flags, status
-from fedtrain.core.settings import OnChange
+from fedtrain.cli import evaluate, export, status
+from fedtrain.core.settings import OnChange, Section, options_of, text_of
 from tests.support import REPO
 
 PAGE = REPO / "docs" / "flags.md"
@@ -26,9 +25,9 @@ COMMANDS = {
 
 def row(option, last_cell):
     names = ", ".join(f"`--{name}`" for name in (option.name, *option.aliases))
-    default = flags.text_of(option.default)
+    default = text_of(option.default)
     text = option.help + (f" One of: {', '.join(option.choices)}." if option.choices else "")
-    text = re.sub(r"--[a-z_<|>]+(=[\w.]*\w)?|\S+:\w+", r"`\g<0>`", text).replace("|", r"\|")
+    text = re.sub(r"--[a-z0-9_<|>]+(=[\w.]*\w)?|\S+:\w+", r"`\g<0>`", text).replace("|", r"\|")
     return f"| {names} | {default and f'`{default}`'} | {text} | {last_cell} |\n"
 
 
@@ -38,12 +37,12 @@ def tables(kind):
         return head.format("Commands") + "".join(
             row(option, commands)
             for commands, part in COMMANDS.items()
-            for option in flags.options_of(part).values()
+            for option in options_of(part).values()
         )
     return "\n".join(
-        f"### {re.split('[.:]', inspect.getdoc(part))[0]}\n\n{head.format('Change')}"
-        + "".join(row(o, ON_CHANGE[o.on_change]) for o in flags.options_of(part).values())
-        for part in config.SETTINGS
+        f"### {re.split('[.:]', Section.of(part).title)[0]}\n\n{head.format('Change')}"
+        + "".join(row(o, ON_CHANGE[o.on_change]) for o in options_of(part).values())
+        for part in config.SECTIONS
     )
 
 
@@ -51,14 +50,10 @@ def renewed(text):
     return TABLES.sub(lambda found: f"{found[1]} -->\n{tables(found[1])}", text)
 
 
-def names_and_defaults(text):
-    return re.findall(r"^\| (`--.*?) \| (.*?) \|", text, re.M)
-
-
-def test_the_manual_has_each_flag_and_its_default():
+def test_the_manual_has_each_flag_with_its_default_help_and_policy():
     text = PAGE.read_text(encoding="utf-8")
-    assert len(names_and_defaults(text)) > len(config.OPTIONS)
-    assert sorted(names_and_defaults(text)) == sorted(names_and_defaults(renewed(text))), __doc__
+    assert text.count("\n| `--") > len(config.OPTIONS)
+    assert text == renewed(text), __doc__
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_copy_trains_the_digits_with_no_flags(package, source, tmp_path):
     # The new environment borrows this one's libraries, but not its link to the checkout.
@@ -80,6 +81,6 @@ from fedtrain.cli.main import run_command
 fedtrain.run, fedtrain.train
 for command in {commands!r}:
     assert run_command(command) == 0, command
-    assert not {{"tensorflow", "keras"}} & sys.modules.keys(), command
+    assert not {{"tensorflow", "jax", "keras"}} & sys.modules.keys(), command
 """
     assert "--client_learning_rate" in run(sys.executable, "-c", program, cwd=REPO)

@@ -40,7 +40,7 @@ def beacon(state, metrics, round_num):
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
+def start(backend, tmp_path_factory):
     code = tmp_path_factory.mktemp("code") / "mine.py"
     code.write_text(USER_CODE)
 
@@ -49,7 +49,8 @@ def start(tmp_path_factory):
             *("train", f"--root_output_dir={run.parent}", f"--exp_name={run.name}"),
             *(f"--model={code}:model", f"--hooks={code}:beacon", "--server_optimizer=adam"),
             *("--partition=dirichlet", "--clients_per_round=6", "--client_batch_size=16"),
-            *(f"--total_rounds={ROUNDS}", "--rounds_per_checkpoint=3", *more),
+            *(f"--total_rounds={ROUNDS}", "--rounds_per_checkpoint=3"),
+            *("--clients_per_block=4", *more),
             env=env,
         )
 

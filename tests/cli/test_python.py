@@ -21,7 +21,7 @@ def run_binary(name, *flags):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def test_train_takes_a_data_frame_a_function_and_hooks(tensorflow, patients):
+def test_train_takes_a_data_frame_a_function_and_hooks(backend, patients):
     import keras
 
     def net():
@@ -53,7 +53,7 @@ def test_train_refuses_an_unknown_setting(here):
     assert not list(here.iterdir())
 
 
-def test_the_example_binary_trains_its_own_model_with_its_hook(tensorflow):
+def test_the_example_binary_trains_its_own_model_with_its_hook(backend):
     import keras
 
     done = run_binary("own_model.py", "--total_rounds=3", "--server_adam_beta_1=0.5")

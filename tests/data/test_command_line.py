@@ -10,7 +10,7 @@ import pytest
 from tests.data.writers import write, write_image
 from tests.support import read_results, run_cli
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def train(folder, *flags, name="run"):

@@ -13,7 +13,7 @@ from tests.legacy import toy
 from tests.legacy.old_format import save_2019
 from tests.support import read_results, snapshot
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 class MetricsHook:
@@ -117,7 +117,7 @@ def test_a_run_that_the_old_binary_began_goes_on(server, by_name, tensorflow, tm
     assert (tmp_path / "ckpt_002" / "saved_model.pb").exists()
 
 
-def test_a_2019_adam_keeps_both_of_its_moments(tensorflow, tmp_path):
+def test_a_2019_adam_keeps_both_of_its_moments(backend, tmp_path):
     import keras
 
     def adam(total_rounds, **keywords):

@@ -7,7 +7,7 @@ from fedtrain.data.clients import Task
 from fedtrain.models.building import build_model
 from fedtrain.models.model_fn import ModelFn
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def images(classes, shape=(28, 28, 1)):

@@ -52,7 +52,7 @@ def own_loss():
 
 
 @pytest.fixture
-def points(tmp_path, monkeypatch, tensorflow):
+def points(tmp_path, monkeypatch, backend):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models.py").write_text(MODELS)
     x = np.random.default_rng(0).normal(size=(200, 4)).astype("float32")

@@ -3,14 +3,18 @@
 import csv
 import io
 import json
+import os
 import re
+import signal
 
 import numpy as np
 import pytest
 
 from fedtrain.assembly import config
+from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.cli import flags
-from tests.support import REPO, read_results, run_cli
+from tests.algorithms.problem import bits
+from tests.support import REPO, read_results, run_cli, start_cli
 
 RECIPES = REPO / "experiments" / "recipes"
 
@@ -49,8 +53,9 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
-def test_a_task_trains_and_predicts(name, tensorflow, tmp_path):
+def test_a_task_trains_and_predicts(name, backend, tmp_path):
     import keras
 
     write, more = TASKS[name]
@@ -74,33 +79,63 @@ def test_a_task_trains_and_predicts(name, tensorflow, tmp_path):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_the_other_optimizers_that_a_recipe_lists_are_valid_flags(name):
-    from fedtrain.optimizers.catalog import build_optimizer
-
     path = RECIPES / f"{name}.flags"
     groups = re.findall(r"^#   (--.*)", path.read_text().replace("\n#       ", " "), re.M)
     assert len(groups) == 4
     for group in groups:
-        given = flags.parse([f"--flagfile={path}", *group.split()], *config.SETTINGS).given
-        training = config.Config.from_flags(given).training
-        build_optimizer("server", training.server_optimizer, training.arguments("server"))
+        given = flags.parse([f"--flagfile={path}", *group.split()], *config.SECTIONS).given
+        method = config.Config.from_flags(given).method
+        chosen = type(method.server_optimizer).__name__.lower()
+        assert chosen == given.get("server_optimizer", "sgd")
+        assert method.server.rate(1) == given["server_learning_rate"]
 
 
-@pytest.mark.parametrize("partition", ["iid", "shards"])
-def test_the_mnist_recipes_are_mcmahans_setting(partition):
-    path = RECIPES / f"mnist_2nn_{partition}.flags"
-    values = config.Config.from_flags(flags.parse([f"--flagfile={path}"], *config.SETTINGS).given)
-    expected = {"partition": partition, "model": "2nn", "num_clients": 100, "clients_per_round": 10}
-    expected |= {"client_epochs_per_round": 1, "client_batch_size": 10, "client_learning_rate": 0.1}
-    assert expected.items() <= values.values().items()
-
-
-def test_the_iid_recipe_reaches_97_percent_within_the_papers_rounds(
-    shared_data, tensorflow, tmp_path
-):
+@pytest.mark.parametrize(("partition", "most_labels"), [("iid", 10), ("shards", 2)])
+def test_an_mnist_recipe_runs_mcmahans_setting(partition, most_labels, backend, tmp_path):
+    """100 clients of equal size, a tenth of them a round, one epoch, and the 2NN."""
+    images = np.random.default_rng(0).integers(256, size=(3000, 28, 28), dtype=np.uint8)
+    np.savez(tmp_path / "data.npz", x=images, y=np.arange(3000) % 10)
     run_cli(
-        *("train", f"--flagfile={RECIPES}/mnist_2nn_iid.flags", f"--root_output_dir={tmp_path}"),
-        *(f"--data={shared_data}/mnist", "--best_metric=accuracy", "--stop_at=0.97"),
+        *("train", f"--flagfile={RECIPES}/mnist_2nn_{partition}.flags", "--total_rounds=1"),
+        *(f"--root_output_dir={tmp_path}", "--exp_name=run", f"--data={tmp_path}/data.npz"),
+        f"--test_data={tmp_path}/data.npz",
     )
-    last = read_results(tmp_path / "mnist_2nn_iid")[-1]
-    assert float(last["eval/accuracy"]) >= 0.97
-    assert int(last["round"]) <= 87
+    row = read_results(tmp_path / "run")[1]
+    assert (row["train/num_finished"], row["train/num_examples"]) == ("10", "300")
+    assert (int(row["train/bytes_up"]), row["train/client_learning_rate"]) == (
+        10 * 4 * 199_210,
+        "0.1",
+    )
+    saved = load_checkpoint(tmp_path / "run")
+    assert saved.config["client_batch_size"] == 10
+    labels_held = np.count_nonzero(saved.hook_results["label_mix"]["counts"], axis=1)
+    assert (len(labels_held), labels_held.max()) == (100, most_labels)
+
+
+@pytest.mark.slow
+def test_the_iid_recipe_reaches_97_percent_in_the_papers_rounds_through_a_kill_and_damage(
+    shared_data, backend, tmp_path
+):
+    def command(name):
+        return (
+            *("train", f"--flagfile={RECIPES}/mnist_2nn_iid.flags", f"--data={shared_data}/mnist"),
+            *(f"--root_output_dir={tmp_path}", f"--exp_name={name}", "--rounds_per_checkpoint=10"),
+            *("--best_metric=accuracy", "--stop_at=0.97", "--clients_per_block=10"),
+        )
+
+    run_cli(*command("unbroken"))
+    rows = read_results(tmp_path / "unbroken")
+    assert float(rows[-1]["eval/accuracy"]) >= 0.97
+    assert int(rows[-1]["round"]) <= 87
+
+    with start_cli(*command("killed")) as job:
+        assert any("ckpt_000020" in line for line in job.stderr)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    newest = max((tmp_path / "killed").glob("ckpt_*"))
+    os.truncate(newest / "arrays.safetensors", 1000)
+    with start_cli(*command("killed")) as job:
+        assert f"Deleted the corrupt checkpoint {newest}" in job.communicate()[1]
+    assert read_results(tmp_path / "killed") == rows
+    killed, unbroken = (load_checkpoint(tmp_path / name).state for name in ("killed", "unbroken"))
+    assert bits(killed) == bits(unbroken)

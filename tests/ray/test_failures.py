@@ -12,14 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedtrain.algorithms.settings import TrainingSettings
-from fedtrain.assembly import process
+import fedtrain
 from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engines.ray.engine import RayEngine
-from fedtrain.engines.threads import LocalEngine
-
-SETTINGS = TrainingSettings(algorithm="scaffold", client_batch_size=5, client_learning_rate=0.05)
 
 
 def model_fn():
@@ -38,7 +33,10 @@ def model_fn():
     return model
 
 
-SETUP = process.client_setup(SETTINGS, model_fn, seed=3)
+def open_process(cluster=None):
+    settings = {"algorithm": "scaffold", "client_batch_size": 5, "client_learning_rate": 0.05}
+    settings |= {"engine": "ray", "ray_address": cluster.address} if cluster else {}
+    return contextlib.closing(fedtrain.create_process(model_fn, seed=3, num_clients=12, **settings))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +89,7 @@ def assert_same(one, other):
     np.testing.assert_equal(dataclasses.asdict(one), dataclasses.asdict(other))
 
 
-def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, tensorflow, tmp_path):
+def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, backend, tmp_path):
     log = tmp_path / "log"
     head, victim = cluster.nodes
     history = []
@@ -111,8 +109,7 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, tens
             time.sleep(0.01)
         cluster.kill_node(victim)
 
-    with contextlib.closing(RayEngine(SETUP, cluster.address)) as engine:
-        on_ray = process.build_process(SETTINGS, engine, seed=3, num_clients=12)
+    with open_process(cluster) as on_ray:
         advance_until_used(head, victim)
         doomed = processes_of(victim)
         [survivor] = readers(log) - doomed
@@ -131,8 +128,7 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, tens
         assert survivor in readers(log)  # With its compiled model, from the first round on.
 
     # Ray has stopped, so this also shows that no array of the state points into its store.
-    with contextlib.closing(LocalEngine(SETUP)) as engine:
-        local = process.build_process(SETTINGS, engine, seed=3, num_clients=12)
+    with open_process() as local:
         state = local.initialize()
         for ray_state, ray_metrics in history:
             state, metrics = local.next(state, make_cohort(log))
@@ -140,11 +136,10 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, tens
             assert metrics == ray_metrics
 
 
-def test_a_client_that_kills_every_worker_is_named(cluster, tensorflow, tmp_path, monkeypatch):
+def test_a_client_that_kills_every_worker_is_named(cluster, backend, tmp_path, monkeypatch):
     monkeypatch.setattr("fedtrain.engines.ray.dispatch._MOST_LOSSES_OF_A_BLOCK", 2)
     cohort = make_cohort(tmp_path / "log")
     cohort[4] = dataclasses.replace(cohort[4], is_fatal=True)
-    with contextlib.closing(RayEngine(SETUP, cluster.address)) as engine:
-        on_ray = process.build_process(SETTINGS, engine, seed=3, num_clients=12)
+    with open_process(cluster) as on_ray:
         with pytest.raises(FedtrainError, match=r"2 Ray workers died in turn on the clients c24\."):
             on_ray.next(on_ray.initialize(), cohort)

@@ -97,7 +97,7 @@ def test_two_nodes_give_the_local_bits(flags, cluster, driver_only, tmp_path):
 
 
 def test_workers_read_their_own_clients_for_a_saved_model_and_a_users_algorithm(
-    cluster, driver_only, tensorflow, tmp_path, monkeypatch
+    cluster, driver_only, backend, tmp_path, monkeypatch
 ):
     import keras
 

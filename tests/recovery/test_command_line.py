@@ -31,7 +31,7 @@ def train(root, name, data, *flags, rounds=4, status=0):
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory, tensorflow):
+def source(tmp_path_factory, backend):
     """A finished run of four rounds, and its data."""
     root = tmp_path_factory.mktemp("source")
     data = write_table(root / "data.csv", ["red", "green", "blue"], scale=1)

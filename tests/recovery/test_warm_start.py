@@ -217,7 +217,7 @@ def keras_model(encoder="encoder", classes=3):
 
 
 @pytest.fixture(params=["model.keras", "model.weights.h5"])
-def keras_file(request, tmp_path, tensorflow):
+def keras_file(request, tmp_path, backend):
     """A file whose layers got other automatic names than a new model's will, and its weights."""
     keras_model()
     model, rng = keras_model(), np.random.default_rng(0)

@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
+from fedtrain.backends import catalog
 from fedtrain.data.clients import ArrayClient, Task
 from fedtrain.evaluation import metrics
 from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.models.building import build_model, weights_of
+from tests.support import BACKEND
 
 THREE_CLASSES = Task("classification", (4,), "float32", 3)
 
 
 @pytest.fixture(scope="module")
-def keras(tensorflow):
+def keras(backend):
     import keras
 
     return keras
@@ -33,7 +35,7 @@ def make_clients(sizes, num_classes=3):
 
 def evaluate(model_fn, task, clients, workers=2):
     model = build_model(model_fn, 0)
-    evaluator = Evaluator(model_fn, task, workers=workers)
+    evaluator = Evaluator(catalog.start(BACKEND), model_fn, task, workers=workers)
     scores = evaluator.evaluate(weights_of(model), clients)
     evaluator.close()
     return model, scores
@@ -100,7 +102,7 @@ def test_workers_change_no_bit_and_one_trace_serves_all_sizes(keras):
     clients = make_clients(range(0, 400, 7))
     results = []
     for workers in (1, 3):
-        evaluator = Evaluator(model_fn, THREE_CLASSES, workers=workers)
+        evaluator = Evaluator(catalog.start(BACKEND), model_fn, THREE_CLASSES, workers=workers)
         calls.clear()
         evaluator.evaluate(weights, clients[:3])
         results.append(evaluator.evaluate(weights, clients).columns())
@@ -121,7 +123,7 @@ def test_dropout_that_stays_on_gives_the_same_scores_every_time(keras):
 
     clients = make_clients([9000, 9000])
     model, alone = evaluate(model_fn, THREE_CLASSES, clients, workers=1)
-    evaluator = Evaluator(model_fn, THREE_CLASSES, workers=3)
+    evaluator = Evaluator(catalog.start(BACKEND), model_fn, THREE_CLASSES, workers=3)
     for _ in range(3):
         assert evaluator.evaluate(weights_of(model), clients).columns() == alone.columns()
     evaluator.close()
@@ -213,7 +215,7 @@ def test_a_summed_loss_is_given_per_example_and_predict_gives_the_outputs(keras)
     assert scores.columns() == pytest.approx(
         {"loss": np.mean((outputs - clients[0].y) ** 2), "num_examples": 1500}, rel=1e-5
     )
-    evaluator = Evaluator(model_fn, task)
+    evaluator = Evaluator(catalog.start(BACKEND), model_fn, task)
     found = evaluator.predict(weights_of(model), clients[0].x)
     np.testing.assert_allclose(found, outputs, atol=1e-5)
     assert evaluator.evaluate(weights_of(model), make_clients([0, 0])).columns() == {

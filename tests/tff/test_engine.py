@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedtrain
-from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.assembly.process import method_of_keywords
 from fedtrain.compat.tff.process import build_tff_process
 from tests.support import run_cli
 from tests.tff import parity
@@ -18,7 +18,7 @@ NAN = fedtrain.ArrayClient("nan", X * np.nan, Y)
 
 @pytest.fixture(scope="module")
 def process():
-    settings = TrainingSettings(server_optimizer="adam", max_non_finite_rounds=2)
+    settings = method_of_keywords({"server_optimizer": "adam", "max_non_finite_rounds": 2})
     return build_tff_process(settings, parity.compiled_model, [EMPTY, GOOD], seed=0)
 
 

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from fedtrain.algorithms.settings import TrainingSettings
+from fedtrain.assembly.process import method_of_keywords
 from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.data.conversion import as_client
 from tests.support import REPO
@@ -90,10 +90,7 @@ def test_the_cases_lie_far_apart(local_engine):
 
 @pytest.mark.parametrize("name", parity.CASES)
 def test_the_same_flags_give_the_same_weights_on_both_engines(tff, local_engine, name):
-    flags = dict(parity.CASES[name])
-    arguments = [key for key in flags if key not in TrainingSettings.__dataclass_fields__]
-    arguments = tuple(f"{key}={flags.pop(key)}" for key in arguments)
-    settings = TrainingSettings(**flags, optimizer_arguments=arguments)
+    settings = method_of_keywords(parity.CASES[name])
     clients = [as_client(parity.cohort(1)[0], "a")]
     process = build_tff_process(settings, parity.compiled_model, clients, seed=0)
     np.testing.assert_allclose(parity.history(process), local_engine[name], rtol=0, atol=TOLERANCE)

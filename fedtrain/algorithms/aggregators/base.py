@@ -67,7 +67,7 @@ class Combiner(Stage):
     needs_each_update: ClassVar[bool] = False
     needs_uniform_weights: ClassVar[bool] = False
     is_defence: ClassVar[bool] = False  # What clients send beside their update would bypass it.
-    keeps_moving_statistics: ClassVar[bool] = True
+    adds_noise: ClassVar[bool] = False  # Moving statistics would get none, so they are not taken.
 
     def combine(self, state: Any, updates: Updates) -> Arrays:
         raise NotImplementedError

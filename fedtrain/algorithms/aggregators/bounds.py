@@ -7,8 +7,6 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
-
 from fedtrain.algorithms.aggregators.base import Stage, Updates
 from fedtrain.core.arrays import clip_by_norm, largest_magnitude, zeroed_if
 from fedtrain.core.settings import setting

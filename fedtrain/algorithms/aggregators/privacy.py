@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Combiner, Updates, require_population
-from fedtrain.core.settings import setting
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
+from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays, ModelWeights
 
 _log = logging.getLogger(__name__)
@@ -35,8 +35,7 @@ class PrivateMean(Combiner):
 
     name = "privacy"
     switched_on_by = "dp_noise_multiplier"
-    needs_uniform_weights = is_defence = True
-    keeps_moving_statistics = False  # They would get no noise.
+    needs_uniform_weights = is_defence = adds_noise = True
     quantile = Quantile(initial=0.1, target=0.5, rate=0.2)
 
     noise_multiplier: float | None = setting(

@@ -11,10 +11,10 @@ from fedtrain.backends.trainer import ClientSetup, Trainer
 from fedtrain.core import machine
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
+from fedtrain.models import keras_internals
 
 
 def start(kernel_threads: int, workers: int | None) -> "JaxBackend":
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Keras loads TensorFlow if it finds it.
     variables = {
         "KERAS_BACKEND": "jax",
         # XLA splits a sum by the size of its thread pool, so that must not follow the machine's.
@@ -30,6 +30,7 @@ def start(kernel_threads: int, workers: int | None) -> "JaxBackend":
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         jax.devices()
         import keras  # noqa: F401
+    keras_internals.keep_tensorflow_unloaded()
     return JaxBackend(kernel_threads)
 
 
@@ -48,7 +49,9 @@ class JaxBackend:
         device = jax.devices()[0]
         return {
             **startup.versions(jax=jax.__version__),
-            "processor": machine.processor_name() if device.platform == "cpu" else device.device_kind,
+            "processor": machine.processor_name()
+            if device.platform == "cpu"
+            else device.device_kind,
             "kernel_threads": str(self.kernel_threads),
         }
 

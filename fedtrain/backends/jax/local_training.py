@@ -68,12 +68,17 @@ class ClientData(NamedTuple):
 
         data = cls(
             map_examples(stack, *(client.examples for client in clients)),
-            *(np.zeros((count, *shape), np.int32) for shape in [(steps, width), (steps,), (), (), (), (2,)]),
+            *(
+                np.zeros((count, *shape), np.int32)
+                for shape in [(steps, width), (steps,), (), (), (), (2,)]
+            ),
         )
         for place, client in enumerate(clients):
             ends, num_steps = np.cumsum(client.sizes)[:, None], len(client.sizes)
             starts = ends - np.array(client.sizes)[:, None]
-            data.rows[place, :num_steps] = client.order[np.minimum(starts + np.arange(width), ends - 1)]
+            data.rows[place, :num_steps] = client.order[
+                np.minimum(starts + np.arange(width), ends - 1)
+            ]
             data.sizes[place, :num_steps] = client.sizes
             leading = len([*itertools.takewhile(sizes.first.__eq__, client.sizes)])
             data.num_leading_steps[place] = num_steps if sizes.are_padded else leading
@@ -94,10 +99,14 @@ def run_pass(
 
     def later_step(index: Any, local: LocalState) -> LocalState:
         which = jnp.argmax(jnp.array(sizes.later) == data.sizes[index])
-        return jax.lax.switch(which, [functools.partial(step, n) for n in sizes.later], index, local)
+        return jax.lax.switch(
+            which, [functools.partial(step, n) for n in sizes.later], index, local
+        )
 
     local = steps.start(message, data.dropout_key)
-    local = jax.lax.fori_loop(0, data.num_leading_steps, functools.partial(step, sizes.first), local)
+    local = jax.lax.fori_loop(
+        0, data.num_leading_steps, functools.partial(step, sizes.first), local
+    )
     if sizes.later:
         local = jax.lax.fori_loop(data.num_leading_steps, data.num_steps, later_step, local)
     return steps.totals(message, local)

@@ -43,7 +43,9 @@ def in_order(nest: Any, kind: type = collections.OrderedDict) -> Any:
     """JAX sorts a dict's keys, and leaves an OrderedDict's. `kind=dict` changes them back."""
     if isinstance(nest, dict):
         return kind((key, in_order(item, kind)) for key, item in nest.items())
-    return type(nest)(in_order(item, kind) for item in nest) if type(nest) in (list, tuple) else nest
+    return (
+        type(nest)(in_order(item, kind) for item in nest) if type(nest) in (list, tuple) else nest
+    )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from fedtrain.backends.jax.programs import Programs, round_up
 from fedtrain.backends.protocol import Forward, ScoringSetup
 from fedtrain.backends.pure_model import ModelState
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import map_examples, take_rows
+from fedtrain.data.clients import take_rows
 from fedtrain.models import keras_internals, padding
 from fedtrain.models.building import KERAS_LOCK, has_input_penalty
 

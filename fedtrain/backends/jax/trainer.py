@@ -14,6 +14,7 @@ import numpy as np
 
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.blocks import blocks_of_width
 from fedtrain.backends.client import (
     Contribution,
     LocalClient,
@@ -33,7 +34,7 @@ from fedtrain.backends.jax.programs import (
     signature_of,
 )
 from fedtrain.backends.steps import LocalSteps, ServerMessage
-from fedtrain.backends.trainer import ClientSetup, Trainer, largest_first, results_of
+from fedtrain.backends.trainer import ClientSetup, Trainer, results_of
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client, Examples, take_rows
@@ -86,11 +87,7 @@ class JaxTrainer(Trainer):
             )
 
     def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
-        """A block lasts as long as its longest client, so clients of like size go together."""
-        if self._width == 1:
-            return super().split(cohort)
-        clients = largest_first(cohort)
-        return [clients[first : first + self._width] for first in range(0, len(clients), self._width)]
+        return super().split(cohort) if self._width == 1 else blocks_of_width(cohort, self._width)
 
     def run_pass(
         self,
@@ -120,7 +117,9 @@ class JaxTrainer(Trainer):
         with explaining_traces(f"{type(work.algorithm).__name__}.client_update", advice):
             for (_, sizes), group in groups.items():
                 for first in range(0, len(group), self._width):
-                    yield from self._run_together(work, sizes, group[first : first + self._width], states)
+                    yield from self._run_together(
+                        work, sizes, group[first : first + self._width], states
+                    )
 
     def metrics(self, results: ClientResults) -> dict[str, Any]:
         model = self._model_for(results.blank_example)
@@ -157,7 +156,10 @@ class JaxTrainer(Trainer):
         if places:
             # Copies, since a view of one client's state would keep the whole block's in memory.
             unsummed = sums.each_delta, sums.client_state
-            kept = [in_order(jax.tree.map(lambda a, i=i: np.array(a[i]), unsummed), dict) for i in places]
+            kept = [
+                in_order(jax.tree.map(lambda a, i=i: np.array(a[i]), unsummed), dict)
+                for i in places
+            ]
             yield results_of(work, [clients[place] for place in places], sums, kept)
 
     def _trace_block(
@@ -231,7 +233,9 @@ class JaxTrainer(Trainer):
             if self._round is None or self._round[0] is not work:
                 message = ServerMessage.of(work, self.initial_optimizer_state)
                 message = message._replace(learning_rate=np.float32(work.learning_rate))
-                states = (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
+                states = (
+                    (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
+                )
                 shared = _Shared(message, np.int32(work.round_num), *in_order(states))
                 code = _identity(work.algorithm), work.aggregator, work.seed
                 self._round = work, jax.device_put(shared), code
@@ -246,7 +250,9 @@ class JaxTrainer(Trainer):
     def _model_for(self, examples: Examples) -> JaxModel:
         if self._model is None:
             with KERAS_LOCK:
-                self._model = self._model or JaxModel(self._keras_model, take_rows(examples, slice(1)))
+                self._model = self._model or JaxModel(
+                    self._keras_model, take_rows(examples, slice(1))
+                )
         return self._model
 
 

@@ -101,7 +101,9 @@ class BlockFunction:
 
         return graphs.repeat(client, 0, tf.size(data.weights), self._no_totals(message))
 
-    def _train_client(self, message: ServerMessage, data: BlockData, client: tf.Tensor) -> LocalState:
+    def _train_client(
+        self, message: ServerMessage, data: BlockData, client: tf.Tensor
+    ) -> LocalState:
         local = self._steps.start(message, data.dropout_keys[client])
         first, end = data.client_starts[client], data.client_starts[client + 1]
         longest = self._lengths[-1]
@@ -123,7 +125,11 @@ class BlockFunction:
         return graphs.repeat(step, first, end, local)
 
     def _run_steps(
-        self, message: ServerMessage, local: LocalState, batches: StackedBatches, num_steps: tf.Tensor
+        self,
+        message: ServerMessage,
+        local: LocalState,
+        batches: StackedBatches,
+        num_steps: tf.Tensor,
     ) -> LocalState:
         step = functools.partial(self._step, self._steps, message, batches)
         return graphs.repeat(step, 0, num_steps, local)

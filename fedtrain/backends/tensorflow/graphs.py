@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.core.state import Arrays
 from fedtrain.backends.tensorflow import internals
+from fedtrain.core.state import Arrays
 
 _ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _CALLS_BY_DEVICE: collections.Counter[str] = collections.Counter()

@@ -77,7 +77,9 @@ class TensorFlowScorer:
         def piece_loss(piece: Any) -> Any:
             rows = slice(bounds[piece], bounds[piece + 1])
             predicted = _with_mask(outputs, mask, rows)
-            loss = keras_internals.total_loss(model, take_rows(x, rows), y[rows], predicted, training=False)
+            loss = keras_internals.total_loss(
+                model, take_rows(x, rows), y[rows], predicted, training=False
+            )
             return tf.cast(loss, tf.float32) - penalty
 
         pieces = tf.range(tf.size(bounds) - 1)

@@ -77,9 +77,13 @@ class TensorFlowTrainer(Trainer):
             if not (0 < len(sound) < len(clients) and (totals := train(sound)).is_finite):
                 sound = []
             finished = {batches.client_id for batches in sound}
-            yield ClientResults(non_finite=[b.client_id for b in clients if b.client_id not in finished])
+            yield ClientResults(
+                non_finite=[b.client_id for b in clients if b.client_id not in finished]
+            )
         if sound:
-            sums = Contribution(totals.delta, {}, totals.statistics, {}, totals.metric_sums, None, None, True)
+            sums = Contribution(
+                totals.delta, {}, totals.statistics, {}, totals.metric_sums, None, None, True
+            )
             yield results_of(work, sound, sums)
 
     def _train(
@@ -94,9 +98,13 @@ class TensorFlowTrainer(Trainer):
             if key not in self._functions:
                 steps = LocalSteps(self._model_for(clients[0].examples), self.setup, options)
                 self._functions[key] = FirstDenseBlockFunction.find(steps) or BlockFunction(steps)
-        delta, gradients, norms, statistics, metrics = self._functions[key](message, clients, weights)
+        delta, gradients, norms, statistics, metrics = self._functions[key](
+            message, clients, weights
+        )
         moved = dict(zip(statistics, _views(statistics.values()), strict=True))
-        return TrainingTotals(_views(delta), _views(gradients), _views(norms), moved, _views(metrics))
+        return TrainingTotals(
+            _views(delta), _views(gradients), _views(norms), moved, _views(metrics)
+        )
 
     def _message_of(self, work: ClientWork) -> ServerMessage:
         """Returns the round's weights as tensors, converted once for all of its blocks."""
@@ -110,9 +118,15 @@ class TensorFlowTrainer(Trainer):
     def _model_for(self, examples: Examples) -> TensorFlowModel:
         with KERAS_LOCK:
             if self._model is None:
-                self._model = model = TensorFlowModel(self._keras_model, take_rows(examples, slice(1)))
-                specs = [tf.TensorSpec(metric.shape, metric.dtype) for metric in model.state.metrics]
-                self._metric_results = tf.function(model.metric_results).get_concrete_function(specs)
+                self._model = model = TensorFlowModel(
+                    self._keras_model, take_rows(examples, slice(1))
+                )
+                specs = [
+                    tf.TensorSpec(metric.shape, metric.dtype) for metric in model.state.metrics
+                ]
+                self._metric_results = tf.function(model.metric_results).get_concrete_function(
+                    specs
+                )
                 kernels.accelerate(self._keras_model)
             return self._model
 

@@ -1,7 +1,6 @@
 """Pours a SavedModel's values into a template, which supplies the structure and the classes."""
 
 import importlib.util
-from fedtrain.core.errors import UsageError
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedtrain.checkpoint.errors import IncompatibleCheckpointError
 from fedtrain.core import nest
+from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
 from fedtrain.storage.folder import Location, open_folder
 

@@ -58,9 +58,7 @@ def _aggregator(tff: Any, method: Method) -> Any:
             bound = stage.norm or adaptive(Clipping.quantile)
             factory = tff.aggregators.clipping_factory(bound, factory)
         else:
-            bound = stage.norm or adaptive(
-                Zeroing.quantile, multiplier=2.0, increment=1.0
-            )
+            bound = stage.norm or adaptive(Zeroing.quantile, multiplier=2.0, increment=1.0)
             factory = tff.aggregators.zeroing_factory(bound, factory)
     return factory
 

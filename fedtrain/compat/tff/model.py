@@ -17,10 +17,10 @@ import tensorflow_federated as tff
 
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.tensorflow.internals import call_unchecked
-from fedtrain.data.clients import map_examples
-from fedtrain.models import keras_internals
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
+from fedtrain.data.clients import map_examples
+from fedtrain.models import keras_internals
 
 
 def tff_model_fn(model: Any, x: Any, y: Any) -> Callable[[], Any]:

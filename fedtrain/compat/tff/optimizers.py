@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
 from fedtrain.models import keras_internals
-from fedtrain.optimizers.rules import Optimizer
 from fedtrain.optimizers.flars import FLARS
-from fedtrain.core.errors import UsageError
+from fedtrain.optimizers.rules import Optimizer
 
 
 def adapt(optimizer: Any) -> tuple[Optimizer, float]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.round import count_non_finite_round
 from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.round import count_non_finite_round
 from fedtrain.algorithms.sampling import Cohort
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.batching import ClientBatches
@@ -20,7 +20,6 @@ from fedtrain.compat.tff.algorithms import build_learning_process, refuse_what_t
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights, ServerState
 from fedtrain.data.clients import Client
-from fedtrain.data.conversion import as_client
 from fedtrain.models import building
 
 _log = logging.getLogger(__name__)
@@ -82,7 +81,9 @@ class TffProcess:
     initial_weights: ModelWeights
 
     def __post_init__(self) -> None:
-        self._algorithm, self._aggregator = map(self.method.flags().get, ('algorithm', 'aggregator'))
+        self._algorithm, self._aggregator = map(
+            self.method.flags().get, ("algorithm", "aggregator")
+        )
         self._fresh = self.learning_process.initialize()
 
     def initialize(self) -> ServerState:
@@ -102,11 +103,15 @@ class TffProcess:
         if usable:
             local = self.method.local_training
             batches = [ClientBatches.of(c, local, self.seed, state.round_num) for c in usable]
-            output = self.learning_process.next(self._tff_state(state, rates), [*map(dataset_of, batches)])
+            output = self.learning_process.next(
+                self._tff_state(state, rates), [*map(dataset_of, batches)]
+            )
             state, metrics = self._finish(state, output)
         return state, {
             **metrics,
-            **clients.attendance([client.id for client in usable], len(clients.present) - len(usable)),
+            **clients.attendance(
+                [client.id for client in usable], len(clients.present) - len(usable)
+            ),
             **{f"{side}_learning_rate": rate for side, rate in rates.items()},
         }
 

@@ -112,4 +112,6 @@ class TffModelTrainer(Trainer):
         ]
 
     def _unfinalized(self) -> Any:
-        return tf.nest.map_structure(tf.convert_to_tensor, self._model.report_local_unfinalized_metrics())
+        return tf.nest.map_structure(
+            tf.convert_to_tensor, self._model.report_local_unfinalized_metrics()
+        )

@@ -15,12 +15,11 @@ import numpy as np
 import ray
 
 from fedtrain.algorithms.work import ClientResults, ClientWork
-from fedtrain.core.errors import FedtrainError, UsageError
-from fedtrain.data.clients import Client, map_examples
-
-from fedtrain.engines.ray import examples
 from fedtrain.backends import catalog
 from fedtrain.backends.protocol import Backend
+from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.data.clients import Client, map_examples
+from fedtrain.engines.ray import examples
 from fedtrain.engines.ray.shipping import PackedSetup
 
 

@@ -1,6 +1,5 @@
 """Starts Ray on this machine, or joins a cluster without hanging on one that is not there."""
 
-from fedtrain.core.machine import usable_cores
 import contextlib
 import logging
 import os
@@ -8,11 +7,12 @@ import socket
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core.machine import usable_cores
 
 _log = logging.getLogger(__name__)
 

@@ -3,10 +3,9 @@
 The driver's work on one block does not grow with the number of actors, so that it can keep many busy.
 """
 
-import dataclasses
-from fedtrain.algorithms.work import ClientResults
 import collections
 import copy
+import dataclasses
 import heapq
 import logging
 import queue
@@ -15,9 +14,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from fedtrain.algorithms.work import ClientResults
 from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import Client
-
 from fedtrain.engines.ray.pool import POLL_SECS, Actor, ActorPool, WorkerLostError, result_of
 
 _log = logging.getLogger(__name__)
@@ -121,5 +120,7 @@ class RayRound:
 
 def _copied_out_of_the_store(block: ClientResults) -> ClientResults:
     """Arrays from Ray point into its store: they would pin it, and dangle once Ray has stopped."""
-    kept = ('each_delta', 'client_states', 'blank_example')
-    return dataclasses.replace(block, **{name: copy.deepcopy(getattr(block, name)) for name in kept})
+    kept = ("each_delta", "client_states", "blank_example")
+    return dataclasses.replace(
+        block, **{name: copy.deepcopy(getattr(block, name)) for name in kept}
+    )

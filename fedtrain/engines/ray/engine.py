@@ -1,7 +1,5 @@
 """The engine for more than one machine: the local engine's blocks, on Ray actors."""
 
-from fedtrain.backends.protocol import Backend
-from fedtrain.backends.trainer import ClientSetup
 import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
@@ -9,10 +7,10 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.backends.protocol import Backend
+from fedtrain.backends.trainer import ClientSetup
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
-
-
 from fedtrain.engines.ray import cluster
 
 if TYPE_CHECKING:  # The other modules here import Ray, which `connect` must be first to do.
@@ -90,6 +88,11 @@ class RayEngine:
         from fedtrain.engines.ray.shipping import PackedSetup
 
         if self._pool is None:
-            self._pool = ActorPool(PackedSetup.pack(self._setup), Sample.of(cohort), DriverBackend.of(self._backend), self._workers)
+            self._pool = ActorPool(
+                PackedSetup.pack(self._setup),
+                Sample.of(cohort),
+                DriverBackend.of(self._backend),
+                self._workers,
+            )
             self._cleanup.callback(self._pool.close)
         return self._pool

@@ -46,7 +46,9 @@ def result_of(future: Future[Any]) -> Any:
 class ActorPool:
     """`ready` holds the actors that can take work."""
 
-    def __init__(self, setup: PackedSetup, sample: Sample, driver: DriverBackend, workers: int | None) -> None:
+    def __init__(
+        self, setup: PackedSetup, sample: Sample, driver: DriverBackend, workers: int | None
+    ) -> None:
         self.ready: list[Actor] = []
         self._starting: dict[Future[Any], Actor] = {}
         self._start_arguments = ray.put(setup), ray.put(sample), driver

@@ -18,6 +18,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
@@ -29,7 +30,6 @@ from fedtrain.backends.tensorflow.block import (
     gather,
     round_up,
 )
-from fedtrain.backends.trainer import MOST_CLIENTS
 from fedtrain.core.state import Arrays
 from fedtrain.models import keras_internals
 
@@ -85,7 +85,11 @@ class FirstDenseBlockFunction(BlockFunction):
         return self._train_small_clients if are_many_and_small else self._train_block
 
     def _run_steps(
-        self, message: ServerMessage, local: LocalState, batches: StackedBatches, num_steps: tf.Tensor
+        self,
+        message: ServerMessage,
+        local: LocalState,
+        batches: StackedBatches,
+        num_steps: tf.Tensor,
     ) -> LocalState:
         length = tf.minimum(self._group_length, tf.size(batches.num_rows))
         groups = tf.nest.map_structure(
@@ -145,7 +149,9 @@ class FirstDenseBlockFunction(BlockFunction):
 
         start = self._no_totals(message), tf.zeros_like(products)
         totals, changes = graphs.repeat(client, 0, count, start)
-        return totals._replace(delta=self._with_kernel(totals.delta, self._change_of_kernel(x, changes)))
+        return totals._replace(
+            delta=self._with_kernel(totals.delta, self._change_of_kernel(x, changes))
+        )
 
     def _run_group(
         self,
@@ -169,7 +175,9 @@ class FirstDenseBlockFunction(BlockFunction):
             local, changes = so_far
             product = products[index] + overlaps[index] @ tf.reshape(changes, [-1, units])
             with self._product_given(product):
-                local = self._step(self._offset_steps, message, batches, index, without_kernel(local))
+                local = self._step(
+                    self._offset_steps, message, batches, index, without_kernel(local)
+                )
             changes = internals.with_row(changes, index, local.trainable[self._position])
             return without_kernel(local), changes
 

@@ -1,7 +1,5 @@
 """Convolution and max pooling with fewer passes over the feature maps."""
 
-from fedtrain.backends.tensorflow.internals import is_in_xla
-from fedtrain.models.keras_internals import num_calls
 import math
 from typing import Any
 
@@ -9,7 +7,9 @@ import keras
 import tensorflow as tf
 
 from fedtrain.backends.tensorflow.graphs import leading, num_rows, pad_rows, xla_function
+from fedtrain.backends.tensorflow.internals import is_in_xla
 from fedtrain.backends.tensorflow.kernels import winograd
+from fedtrain.models.keras_internals import num_calls
 
 _LARGEST_WINDOW = 16  # Each place in the window adds code to compile.
 _LARGEST_PATCH = 32  # Values under the kernel. Each is a copy of the image.

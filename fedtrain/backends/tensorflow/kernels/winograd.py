@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.core.state import Arrays
 from fedtrain.backends.tensorflow.graphs import leading, num_rows, pad_rows, xla_function
+from fedtrain.core.state import Arrays
 
 _TILE, _STRIDE = 6, 4
 # With fewer channels or more padding, changing the basis costs more than it saves.

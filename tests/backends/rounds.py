@@ -4,10 +4,14 @@ import contextlib
 
 import numpy as np
 
-from fedtrain.algorithms.work import ClientSetup, RoundWork
-from fedtrain.core.randomness import derive_rng
+from fedtrain.algorithms.settings import LocalTraining
+from fedtrain.algorithms.work import ClientWork
+from fedtrain.backends import catalog
+from fedtrain.backends.trainer import ClientSetup
 from fedtrain.data.clients import ArrayClient
-from fedtrain.engines.threads import LocalEngine
+from fedtrain.engines.threads import ThreadEngine
+from fedtrain.optimizers.rules import SGD
+from tests.support import BACKEND, documented_rng
 
 RATE = 0.1
 
@@ -32,25 +36,27 @@ def compiled(model):
     return model
 
 
-def open_engine(model_fn, workers=2, **setup):
-    return contextlib.closing(LocalEngine(ClientSetup(model_fn, **setup), workers))
+def open_engine(model_fn, workers=2, optimizer=None, clients_per_block=4, **local):
+    """Only JAX heeds `clients_per_block`."""
+    setup = ClientSetup(model_fn, LocalTraining(**local), optimizer or SGD(), 0, clients_per_block)
+    return contextlib.closing(ThreadEngine(catalog.start(BACKEND).trainer(setup), workers))
 
 
 def first_round(engine, clients, **work):
-    return engine.run_round(RoundWork(engine.initial_weights(), 1, RATE, **work), clients)
+    return engine.run_clients(ClientWork(engine.initial_weights(), 1, RATE, **work), clients)
 
 
 def mean_delta(result):
-    return [total / result.total_weight for total in result.weighted_sums["delta"]]
+    return [total / result.total_weight for total in result.delta]
 
 
 def batches_of(client, batch_size, epochs=1):
     """The rows of each step of round 1, by the documented derivation of the shuffle."""
-    rng = derive_rng(0, 1, client.id, "shuffle")
+    rng = documented_rng(0, 1, client.id, "shuffle")
     order = np.concatenate([rng.permutation(client.num_examples) for _ in range(epochs)])
     return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
 
 def bits(result):
-    arrays = [*result.weighted_sums["delta"], *result.non_trainable.values()]
+    arrays = [*result.delta, *result.statistics.values()]
     return [array.tobytes() for array in arrays], result.metrics

@@ -1,14 +1,15 @@
-"""Each kind of Keras model trains on the engine as it does in an eager loop on Keras itself."""
+"""Each kind of Keras model trains on the engine as it does with Keras's own train_on_batch."""
 
 import dataclasses
 
 import numpy as np
 import pytest
 
-from fedtrain.algorithms.work import RoundWork
+from fedtrain.algorithms.work import ClientWork
+from fedtrain.data.clients import take_rows
 from fedtrain.models.building import build_model
 from fedtrain.models.keras_optimizer import KerasOptimizer
-from tests.engine.rounds import (
+from tests.backends.rounds import (
     RATE,
     batches_of,
     compiled,
@@ -17,6 +18,7 @@ from tests.engine.rounds import (
     mean_delta,
     open_engine,
 )
+from tests.support import BACKEND
 
 WIDE = 130  # Enough inputs for the first layer's faster steps, which some of these must not take.
 
@@ -69,6 +71,18 @@ def rescaled_with_shortcut(keras):
     return keras.Model(inputs, keras.layers.Dense(3)(keras.layers.Concatenate()([hidden, scaled])))
 
 
+def kernel_read_by_an_operation(keras):
+    inputs, encoder = keras.Input((WIDE,)), keras.layers.Dense(4)
+    decoded = keras.ops.einsum("bu,iu->bi", encoder(inputs), encoder.kernel)
+    return keras.Model(inputs, keras.layers.Dense(3)(decoded))
+
+
+def rows_mixed_by_an_operation(keras):
+    inputs = keras.Input((WIDE,))
+    hidden = keras.layers.Dense(4)(inputs)
+    return keras.Model(inputs, keras.layers.Dense(3)(hidden - keras.ops.mean(hidden, axis=0)))
+
+
 def gru(keras):
     return stack(keras, keras.layers.Reshape((5, 26)), keras.layers.GRU(4))
 
@@ -85,22 +99,18 @@ def bfloat16(keras):
     return stack(keras, keras.layers.Dense(4, dtype="mixed_bfloat16"))
 
 
-def eager_client(tf, model, optimizer, client, batch_size):
-    for rows in batches_of(client, batch_size):
-        x, y = tf.nest.map_structure(lambda a, rows=rows: tf.constant(a[rows]), client.load())
-        with tf.GradientTape() as tape:
-            loss = model.compute_loss(x, y, model(x, training=True))
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-
-
-def assert_trains_as_keras_does(tf, engine, model_fn, optimizer, client, tolerance=1e-5):
+def assert_trains_as_keras_does(engine, model_fn, optimizer, client, tolerance=1e-5):
     start = engine.initial_weights()
     result = first_round(engine, [client])
     model = build_model(model_fn, seed=0)
-    eager_client(tf, model, optimizer, client, batch_size=4)
+    model.compile(optimizer, model.loss, run_eagerly=BACKEND == "tensorflow")
+    for rows in batches_of(client, batch_size=4):
+        model.train_on_batch(*take_rows(client.load(), rows))
     trained = [w + d for w, d in zip(start.trainable.values(), mean_delta(result), strict=True)]
-    expected = model.trainable_weights + model.non_trainable_weights
-    for found, variable in zip([*trained, *result.non_trainable.values()], expected, strict=True):
+    trained += result.non_trainable(start).values()
+    for found, variable in zip(
+        trained, model.trainable_weights + model.non_trainable_weights, strict=True
+    ):
         np.testing.assert_allclose(found, variable.numpy(), atol=tolerance, err_msg=variable.path)
     return start, result
 
@@ -114,12 +124,14 @@ def assert_trains_as_keras_does(tf, engine, model_fn, optimizer, client, toleran
         tied,
         frozen_and_batch_norm,
         rescaled_with_shortcut,
+        kernel_read_by_an_operation,
+        rows_mixed_by_an_operation,
         gru,
         small_patches_and_many_channels,
         bfloat16,
     ],
 )
-def test_trains_as_keras_does(tensorflow, keras, build):
+def test_trains_as_keras_does(keras, build):
     def model_fn():
         return compiled(build(keras))
 
@@ -128,27 +140,27 @@ def test_trains_as_keras_does(tensorflow, keras, build):
         client = dataclasses.replace(client, x={"plain": client.x, "squared": client.x**2})
     with open_engine(model_fn, batch_size=4) as engine:
         optimizer, tolerance = keras.optimizers.SGD(RATE), 5e-3 if build is bfloat16 else 1e-5
-        start, result = assert_trains_as_keras_does(
-            tensorflow, engine, model_fn, optimizer, client, tolerance
-        )
+        start, result = assert_trains_as_keras_does(engine, model_fn, optimizer, client, tolerance)
     if build is frozen_and_batch_norm:
         kernel = "dense/kernel"
-        assert result.non_trainable[kernel].tobytes() == start.non_trainable[kernel].tobytes()
+        assert (
+            result.non_trainable(start)[kernel].tobytes() == start.non_trainable[kernel].tobytes()
+        )
 
 
 @pytest.mark.parametrize(
     ("name", "options"), [("AdamW", {"amsgrad": True}), ("RMSprop", {"momentum": 0.5})]
 )
-def test_a_keras_optimizer_steps_as_it_does_in_keras(tensorflow, keras, name, options):
+def test_a_keras_optimizer_steps_as_it_does_in_keras(keras, name, options):
     def model_fn():
         return compiled(stack(keras))
 
     kind = getattr(keras.optimizers, name)
     (client,) = make_clients([15], (WIDE,))
-    with open_engine(model_fn, batch_size=4, optimizer=KerasOptimizer(kind(**options))) as engine:
+    with open_engine(model_fn, batch_size=4, optimizer=KerasOptimizer(kind, options)) as engine:
         for _ in range(2):  # The optimizer's state starts afresh each time.
             optimizer = kind(RATE, **options)
-            assert_trains_as_keras_does(tensorflow, engine, model_fn, optimizer, client, 1e-4)
+            assert_trains_as_keras_does(engine, model_fn, optimizer, client, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -160,9 +172,7 @@ def test_a_keras_optimizer_steps_as_it_does_in_keras(tensorflow, keras, name, op
         ("Dice", {}, "BinaryAccuracy", False),  # It is taken over the whole batch.
     ],
 )
-def test_a_ragged_batch_counts_for_its_own_rows(tensorflow, keras, loss, options, metric, pads):
-    from fedtrain.backends.tensorflow.xla_rule import ignores_masked_rows
-
+def test_a_ragged_batch_counts_for_its_own_rows(keras, loss, options, metric, pads):
     def model_fn():
         model = keras.Sequential([keras.Input((WIDE,)), keras.layers.Dense(3, "sigmoid")])
         metrics = [getattr(keras.metrics, metric)(name="score")]
@@ -173,25 +183,28 @@ def test_a_ragged_batch_counts_for_its_own_rows(tensorflow, keras, loss, options
     client = dataclasses.replace(client, y=np.eye(3, dtype=np.float32)[client.y])
     with open_engine(model_fn, batch_size=4) as engine:
         optimizer = keras.optimizers.SGD(RATE)
-        _, result = assert_trains_as_keras_does(tensorflow, engine, model_fn, optimizer, client)
+        _, result = assert_trains_as_keras_does(engine, model_fn, optimizer, client)
     model = build_model(model_fn, seed=0)
     expected = model.test_on_batch(client.x, client.y, return_dict=True)
     assert result.metrics == pytest.approx({**expected, "num_examples": 3}, rel=1e-5)
-    assert ignores_masked_rows(model) == pads
+    if BACKEND == "tensorflow":
+        from fedtrain.backends.tensorflow.xla_rule import ignores_masked_rows
+
+        assert ignores_masked_rows(model) == pads
 
 
-def test_a_crowd_of_small_uneven_clients_trains_as_each_would_alone(keras, monkeypatch):
-    from fedtrain.backends.tensorflow.block import BlockFunction
+def test_many_small_uneven_clients_train_as_each_would_alone(tensorflow, keras, monkeypatch):
+    from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 
     def model_fn():
         return compiled(stack(keras, keras.layers.Dense(5, "relu"), keras.layers.Dropout(0.3)))
 
     def spy(self, *arguments):
         traced.append(self)
-        return run_crowd(self, *arguments)
+        return run_small_clients(self, *arguments)
 
-    traced, run_crowd = [], BlockFunction._run_crowd
-    monkeypatch.setattr(BlockFunction, "_run_crowd", spy)
+    traced, run_small_clients = [], FirstDenseBlockFunction._run_small_clients
+    monkeypatch.setattr(FirstDenseBlockFunction, "_run_small_clients", spy)
     clients = make_clients([*range(1, 15)] * 10, (WIDE,))
     clients[5].x[0, 0] = np.nan
     with open_engine(model_fn, batch_size=4) as engine:
@@ -201,7 +214,7 @@ def test_a_crowd_of_small_uneven_clients_trains_as_each_would_alone(keras, monke
     assert traced
     assert together.non_finite == [clients[5].id]
     for place, found in enumerate(mean_delta(together)):
-        total = sum(one.weighted_sums["delta"][place] for one in alone)
+        total = sum(one.delta[place] for one in alone)
         np.testing.assert_allclose(found, total / together.total_weight, atol=1e-6)
     for name in ("loss", "accuracy"):
         total = sum(one.metrics[name] * one.total_weight for one in alone)
@@ -216,8 +229,8 @@ def test_dropout_is_drawn_by_round_and_client(keras):
     with open_engine(model_fn, batch_size=4) as engine:
 
         def dropped(client, round_num):
-            work = RoundWork(engine.initial_weights(), round_num, RATE)
-            return list(mean_delta(engine.run_round(work, [client]))[0][:, 0] == 0)
+            work = ClientWork(engine.initial_weights(), round_num, RATE)
+            return list(mean_delta(engine.run_clients(work, [client]))[0][:, 0] == 0)
 
         assert 0.3 < np.mean(dropped(client, 1)) < 0.7
         assert dropped(client, 1) == dropped(client, 1) != dropped(client, 2)

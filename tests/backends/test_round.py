@@ -6,8 +6,8 @@ import functools
 import numpy as np
 import pytest
 
-from fedtrain.engine.blocks import split_into_blocks
-from tests.engine.rounds import (
+from fedtrain.backends.blocks import blocks_by_examples
+from tests.backends.rounds import (
     RATE,
     batches_of,
     bits,
@@ -18,7 +18,7 @@ from tests.engine.rounds import (
     open_engine,
 )
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def two_layers(inputs=6):
@@ -46,7 +46,7 @@ def numpy_client(weights, client, batch_size, epochs):
     return [w1, b1, w2, b2], total_loss, right
 
 
-# 130 inputs are enough for the first layer's steps to be taken a window at a time.
+# 130 inputs are enough for the first layer's steps to be taken a group at a time.
 @pytest.mark.parametrize("inputs", [6, 130])
 def test_a_round_of_unequal_clients_with_ragged_batches_matches_numpy(inputs):
     clients = make_clients([1, 5, 11, 23, 173], (inputs,))
@@ -108,10 +108,10 @@ def test_empty_and_non_finite_clients_are_left_out_and_listed():
     assert result.metrics == pytest.approx(sound.metrics)
     for found, expected in zip(mean_delta(result), mean_delta(sound), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-7)
-    assert (nobody.total_weight, nobody.finished, nobody.weighted_sums) == (0, [], {})
+    assert (nobody.total_weight, nobody.finished, nobody.delta) == (0, [], [])
 
 
-def test_new_client_sizes_cause_no_new_trace(keras):
+def test_new_client_sizes_cause_no_new_trace(tensorflow, keras):
     calls = []
 
     class Counted(keras.layers.Layer):
@@ -139,7 +139,7 @@ def test_padding_leaves_xla_few_batch_sizes(tensorflow):
 
 def test_blocks_hold_each_client_once_with_the_largest_first():
     clients = make_clients([2] * 100 + [300, 50])
-    blocks = split_into_blocks(clients)
+    blocks = blocks_by_examples(clients)
     assert sorted(c.id for block in blocks for c in block) == sorted(c.id for c in clients)
     assert [[c.num_examples for c in block] for block in blocks[:2]] == [[300], [50]]
     assert max(map(len, blocks)) == 16
