@@ -18,13 +18,25 @@ Path = str | os.PathLike[str]
 
 
 def get_serial_number(export_dir: Path, prefix: str = DEFAULT_PREFIX) -> int:
-    """Returns the number in a folder's name, or -1 unless the name is the prefix and digits."""
+    """Returns the number in a folder's name, or -1 unless the name is the prefix and digits.
+
+    Example:
+      >>> fedtrain.checkpoint_utils.get_serial_number("runs/first/ckpt_000025")
+      25
+    """
     number = round_in_name(os.path.basename(os.fspath(export_dir).rstrip("/")), prefix)
     return -1 if number is None else number
 
 
 def latest_checkpoint(root_output_dir: Path, prefix: str = DEFAULT_PREFIX) -> str | None:
-    """Returns the path with the highest serial number, or None. It judges by names alone."""
+    """Returns the path with the highest serial number, or None. It judges by names alone.
+
+    Example:
+      >>> for name in ("ckpt_9", "ckpt_10"):
+      ...     fedtrain.checkpoint_utils.save({"step": 1}, f"saved/{name}")
+      >>> fedtrain.checkpoint_utils.latest_checkpoint("saved")
+      'saved/ckpt_10'
+    """
     folder = open_folder(root_output_dir)
     names = CheckpointStore(folder, prefix).names()
     return folder.location(names[-1][1]) if names else None
@@ -42,6 +54,9 @@ def save(obj: Any, export_dir: Path, prefix: str | None = None) -> None:
     Raises:
       FileExistsError: `export_dir` exists. It is left as it was.
       ValueError: The name does not match `prefix`, or `obj` holds something that cannot be saved.
+
+    Example:
+      >>> fedtrain.checkpoint_utils.save({"weights": np.ones(2), "step": 7}, "saved/ckpt_7")
     """
     if prefix is not None and get_serial_number(export_dir, prefix) < 0:
         raise UsageError(f"{export_dir} must be named {prefix} and a number, as in {prefix}25.")
@@ -58,6 +73,11 @@ def load(export_dir: Path, obj_template: Any) -> Any:
       FileNotFoundError: There is no such folder.
       OSError: The checkpoint is damaged or cannot be read.
       ValueError: Its structure, shapes or dtypes are not the template's.
+
+    Example:
+      >>> fedtrain.checkpoint_utils.save({"step": 7}, "saved/ckpt_7")
+      >>> fedtrain.checkpoint_utils.load("saved/ckpt_7", {"step": 0})
+      {'step': 7}
     """
     try:
         checkpoint = format.read(*split_location(export_dir))

@@ -75,6 +75,16 @@ def federated_averaging_training_loop(
 
     Returns:
       The last state, with `model.trainable`, `model.non_trainable` and `optimizer_state`.
+
+    Example:
+      >>> import keras
+      >>> fedtrain.training_loops.federated_averaging_training_loop(
+      ...     compiled_model,
+      ...     server_optimizer_fn=lambda: keras.optimizers.SGD(1.0),
+      ...     client_datasets_fn=lambda round_num: clients,
+      ...     total_rounds=2,
+      ... ).round_num
+      2
     """
     from fedtrain.assembly.legacy_process import build_legacy_process
 
@@ -149,6 +159,9 @@ def write_checkpoint(
     It is called as `(dir, state, results, round_num)` or as `(dir, state, round_num)`. With None
     for the folder it does nothing. A round may be saved again with the same state, as the 2019
     loop does at its end; with another state that raises FileExistsError.
+
+    Example:
+      >>> fedtrain.training_loops.write_checkpoint("saved", {"step": 7}, 7)
     """
     if round_num is _LEFT_OUT:
         results, round_num = _LEFT_OUT, results
@@ -170,6 +183,11 @@ def read_checkpoint(path: Path, server_state: Any) -> tuple[Any, ...]:
 
     Returns:
       `(state, results, round_num)`, or `(state, round_num)` if it was written without results.
+
+    Example:
+      >>> fedtrain.training_loops.write_checkpoint("saved", {"step": 7}, 7)
+      >>> fedtrain.training_loops.read_checkpoint("saved/ckpt_000007", {"step": 0})
+      ({'step': 7}, 7)
     """
     folder, name = split_location(path)
     round_num = round_in_name(name, CHECKPOINT_PREFIX)
@@ -192,6 +210,11 @@ def maybe_read_latest_checkpoint(
     """Returns the state and the round of the newest sound checkpoint, deleting corrupt newer ones.
 
     With no checkpoint it saves `server_state` as round 0 and returns that. The root may be None.
+
+    Example:
+      >>> fedtrain.training_loops.write_checkpoint("saved", {"step": 7}, 7)
+      >>> fedtrain.training_loops.maybe_read_latest_checkpoint("saved", {"step": 0})
+      ({'step': 7}, 7)
     """
     if root_checkpoint_dir is None:
         return server_state, 0

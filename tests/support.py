@@ -8,6 +8,7 @@ import io
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,19 @@ def start_cli(*args, env=None, **popen_arguments):
         env={**os.environ, "PYTHONPATH": paths, **(env or {})},
         **{**defaults, **popen_arguments},
     )
+
+
+def run_python(program, *args, env=None, cwd=None):
+    """Runs a program in a new interpreter, and returns how it ended."""
+    paths = os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program), *map(str, args)],
+        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
 
 
 def read_results(run_dir, clocks=False):

@@ -51,17 +51,20 @@ def run_bash(code):
 
 
 def pages_with_examples():
-    for page in PAGES:
+    """Today's, and those of each released manual, which must go on running unchanged."""
+    for page in [*PAGES, *sorted(REPO.glob("tests/releases/*/manual/*.md"))]:
         if "<!-- test -->" in text_of(page):
             code = "".join(code for _, code in MARKED_BLOCK.findall(text_of(page)))
             marks = [pytest.mark.shared_data] if any(name in code for name in REAL_DATA) else []
-            yield pytest.param(page, id=page.name, marks=marks)
+            yield pytest.param(page, id=str(page.relative_to(REPO)), marks=marks)
 
 
+@pytest.mark.slow
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_run(page, tmp_path, monkeypatch, request, backend):
     blocks = MARKED_BLOCK.findall(text_of(page))
-    assert len(blocks) == text_of(page).count("\n<!-- test -->"), "a mark has no block after it"
+    assert len(blocks) == text_of(page).count("<!-- test -->\n"), "a mark has no block after it"
     for name in REAL_DATA:
         if any(name in code for _, code in blocks):
             (tmp_path / name).symlink_to(request.getfixturevalue("shared_data") / name)

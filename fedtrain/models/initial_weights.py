@@ -7,6 +7,7 @@ random words. It is computed here in NumPy.
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -43,16 +44,18 @@ def as_on_tensorflow() -> contextlib.AbstractContextManager[None]:
 def _instead(standard: Callable[[_Words, int], np.ndarray], original: Any) -> Callable[..., Any]:
     import keras
 
-    def draw(shape: Any, *, dtype: Any = None, seed: Any = None, **spread: Any) -> Any:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.apply_defaults()
+        shape, first, second, dtype, seed = call.arguments.values()
         if not isinstance(seed, int) or (dtype or keras.config.floatx()) != "float32":
-            return original(shape, dtype=dtype, seed=seed, **spread)
+            return original(*args, **kwargs)
         size = math.prod(shape)
         values = standard(_words_of(seed), -(-size // 4)).reshape(-1)[:size].reshape(shape)
-        if "minval" in spread:
-            low, high = np.float32(spread["minval"]), np.float32(spread["maxval"])
-            return keras.ops.convert_to_tensor(values * (high - low) + low)
-        scaled = values * np.float32(spread["stddev"]) + np.float32(spread["mean"])
-        return keras.ops.convert_to_tensor(scaled)
+        # The two numbers are the ends of a range, or else a mean and a deviation.
+        offset, scale = np.float32(first), np.float32(second)
+        scale = scale - offset if standard is _uniform else scale
+        return keras.ops.convert_to_tensor(values * scale + offset)
 
     return draw
 

@@ -21,6 +21,7 @@ def test_optimizer_objects_equal_their_flags(make_process):
         problem.network,
         client_optimizer=keras.optimizers.SGD(0.25),
         server_optimizer=fedtrain.optimizers.FLARS(2.0, momentum=0.5),
+        clients_per_block=4,
     )
     from_flags = make_process(
         client_learning_rate=0.25,

@@ -140,6 +140,6 @@ def test_a_client_that_kills_every_worker_is_named(cluster, backend, tmp_path, m
     monkeypatch.setattr("fedtrain.engines.ray.dispatch._MOST_LOSSES_OF_A_BLOCK", 2)
     cohort = make_cohort(tmp_path / "log")
     cohort[4] = dataclasses.replace(cohort[4], is_fatal=True)
-    with open_process(cluster) as on_ray:
-        with pytest.raises(FedtrainError, match=r"2 Ray workers died in turn on the clients c24\."):
-            on_ray.next(on_ray.initialize(), cohort)
+    message = r"2 Ray workers died in turn on the clients c24\."
+    with open_process(cluster) as on_ray, pytest.raises(FedtrainError, match=message):
+        on_ray.next(on_ray.initialize(), cohort)

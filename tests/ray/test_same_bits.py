@@ -163,3 +163,15 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def test_traced_blocks_on_jax_give_the_local_bits(cluster, tmp_path):
+    flags = [*DIGITS, "--model=linear", "--algorithm=scaffold", "--total_rounds=4"]
+    flags += ["--backend=jax", "--clients_per_block=8", "--quantization_bits=8"]
+    for name, more in (("local", ()), ("ray", on(cluster))):
+        with start_cli(*command(tmp_path / name, *flags, *more)) as job:
+            log = job.communicate()[1]
+        assert job.returncode == 0, log
+    assert "Ray workers ready" in log
+    assert "rounding may differ" not in log
+    assert_same_run(tmp_path / "local", tmp_path / "ray")

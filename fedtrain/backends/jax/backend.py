@@ -13,11 +13,17 @@ from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
 from fedtrain.models import keras_internals
 
+_started: "JaxBackend | None" = None
+
 
 def start(kernel_threads: int, workers: int | None) -> "JaxBackend":
+    global _started
+    if _started:
+        return _started
     variables = {
         "KERAS_BACKEND": "jax",
-        # XLA splits a sum by the size of its thread pool, so that must not follow the machine's.
+        # The size of XLA's one pool of threads on a CPU. Sums are split by it, so it must not
+        # follow the machine's cores.
         "PJRT_NPROC": str(kernel_threads),
         # Cells of a sweep may share a GPU.
         "XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
@@ -25,13 +31,14 @@ def start(kernel_threads: int, workers: int | None) -> "JaxBackend":
     startup.keep_freed_memory()
     with startup.stderr_hidden(), startup.environment(variables):
         import jax
+        from jax._src.xla_bridge import backends_are_initialized  # Our one private name of JAX.
 
-        # Each worker's thread then computes its own clients, and does not queue for that pool.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        was_running = backends_are_initialized()
         jax.devices()
         import keras  # noqa: F401
     keras_internals.keep_tensorflow_unloaded()
-    return JaxBackend(kernel_threads)
+    _started = JaxBackend(0 if was_running else kernel_threads)
+    return _started
 
 
 class JaxBackend:
@@ -52,7 +59,7 @@ class JaxBackend:
             "processor": machine.processor_name()
             if device.platform == "cpu"
             else device.device_kind,
-            "kernel_threads": str(self.kernel_threads),
+            "kernel_threads": str(self.kernel_threads or machine.usable_cores()),
         }
 
     def describe_step(self, model: Any, batch_size: int) -> dict[str, str]:

@@ -22,7 +22,7 @@ from fedtrain.backends.client import (
     TrainOptions,
     client_rng,
 )
-from fedtrain.backends.jax import local_training
+from fedtrain.backends.jax import convolution, local_training
 from fedtrain.backends.jax.draws import Draws, replaying_rng
 from fedtrain.backends.jax.local_training import BatchSizes, ClientData
 from fedtrain.backends.jax.model import JaxModel, sum_where
@@ -65,6 +65,7 @@ class JaxTrainer(Trainer):
     def __init__(self, setup: ClientSetup) -> None:
         self._keras_model = build_model(setup.model_fn, setup.seed)
         super().__init__(setup, self.initial_weights())
+        convolution.accelerate(self._keras_model)
         self._width = setup.clients_per_block or 1
         self._model: JaxModel | None = None
         self._programs = Programs()
