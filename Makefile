@@ -7,10 +7,12 @@ PIP_INSTALL := install --disable-pip-version-check --quiet -c requirements/const
 INSTALL := $(BIN)/pip $(PIP_INSTALL)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
-# The slow ones: crashes on S3, and kills of runs and sweeps that each start TensorFlow.
+# Crashes on S3, and kills of runs and sweeps that each start TensorFlow.
 FAULTS := tests/faults tests/cli/test_kills.py tests/results/test_sweep.py
+OWN_TARGETS := $(FAULTS) tests/ray tests/tff
 
-.PHONY: run install test test-faults test-ray test-tff test-bazel lint format constraints
+.PHONY: run install lint format constraints
+.PHONY: test test-slow test-jax test-faults test-ray test-tff test-bazel
 
 # Trains on the bundled digits. Pass flags as in: make run FLAGS=--model=cnn
 run: install
@@ -19,7 +21,15 @@ run: install
 install: .venv/.installed
 
 test: .venv/.installed-dev
-	$(PYTEST) $(SIDE_BY_SIDE) $(addprefix --ignore=,$(FAULTS) tests/ray tests/tff)
+	$(PYTEST) $(SIDE_BY_SIDE) $(addprefix --ignore=,$(OWN_TARGETS)) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) $(SIDE_BY_SIDE) $(addprefix --ignore=,$(OWN_TARGETS)) -m slow
+
+# Every test that computes with a model, again on JAX and without TensorFlow.
+test-jax: .venv-jax/.installed
+	FEDTRAIN_TEST_BACKEND=jax .venv-jax/bin/python -m pytest $(PYTEST_FLAGS) $(SIDE_BY_SIDE) \
+		$(addprefix --ignore=,tests/faults tests/ray tests/tff)
 
 test-faults: .venv/.installed-dev
 	$(PYTEST) $(SIDE_BY_SIDE) $(FAULTS)
@@ -72,7 +82,7 @@ $(BIN)/pip:
 .venv-jax/.installed: requirements/jax.txt requirements/constraints.txt setup.py
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip $(PIP_INSTALL) -r requirements/jax.txt \
-		pytest pytest-timeout pytest-xdist scikit-learn
+		pytest pytest-timeout pytest-xdist psutil safetensors scikit-learn
 	.venv-jax/bin/pip $(PIP_INSTALL) --no-deps -e .
 	@touch $@
 

@@ -77,6 +77,20 @@ def test_draws_can_be_taken_over(keras):
     assert keras.initializers.GlorotUniform()((2, 2)).shape == (2, 2)
 
 
+def test_activations_can_be_taken_over_and_their_outputs_marked(keras):
+    def marking(original):
+        def softmax(x, axis):
+            outputs = original(x, axis=axis)
+            internals.note_on(outputs, "_mark", axis)
+            return outputs
+
+        return softmax
+
+    with internals.nn_ops_made_by({"softmax": marking}):
+        assert internals.noted_on(keras.layers.Softmax()(X), "_mark") in (-1, 1)
+    assert internals.noted_on(keras.layers.Softmax()(X), "_mark") is None
+
+
 def test_an_optimizer_keeps_within_a_stateless_scope(keras):
     optimizer, weight = (
         internals.stateless_optimizer_class(keras.optimizers.SGD)(0.5),
@@ -113,5 +127,5 @@ def test_tensorflows_own(tensorflow, keras):
     probabilities = internals.slice_with_logits(
         keras.activations.softmax(tf.constant([[0.0, 99.0]])), slice(1)
     )
-    assert float(keras.losses.SparseCategoricalCrossentropy()([0], probabilities)) == 99
+    assert float(keras.losses.SparseCategoricalCrossentropy()(np.zeros(1), probabilities)) == 99
     assert len(tf.data.Dataset.range(3).batch(2)._inputs()) == 1  # For data/readers/in_memory.py.

@@ -161,6 +161,6 @@ def _take_optimizer(flags: dict[str, Any], side: str, adapt: Callable[[Any], Any
         if name in own or (name.startswith(side) and optimizers.is_argument_flag(name)):
             raise UsageError(f"{side}_optimizer is an object, so set {name} on it, not beside it.")
     flags[f"{side}_learning_rate"] = rate
-    if name := optimizers.name_of(rule):
-        flags[f"{side}_optimizer"] = name
+    if built_in := optimizers.name_of(rule):
+        flags[f"{side}_optimizer"] = built_in
     return rule

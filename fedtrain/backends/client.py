@@ -17,7 +17,7 @@ from fedtrain.core.state import Arrays
 
 @dataclasses.dataclass(frozen=True)
 class TrainOptions:
-    """The choices about a pass over a client's batches that each need compiled code of their own."""
+    """The choices about a pass over a client's batches that each need their own compiled code."""
 
     gradient_rule: GradientRule | None = None
     fixes_optimizer_state: bool = False

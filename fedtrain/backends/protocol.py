@@ -55,7 +55,7 @@ class Backend(Protocol):
     variables: Mapping[str, str]  # Of the environment, which another machine needs to match this.
 
     def describe(self) -> dict[str, str]:
-        """Returns the versions, processor and kernel settings that the same bits are promised for."""
+        """Returns the versions, processor and kernel settings that the same bits depend on."""
 
     def describe_step(self, model: Any, batch_size: int) -> dict[str, str]:
         """Returns the choices made for this model's training step that can change its rounding."""

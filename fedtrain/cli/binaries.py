@@ -51,7 +51,7 @@ def train_from_flags(**settings: Any) -> ServerState:
     A mistake by the user ends the program as it ends the command: a few lines, and a status.
 
     Args:
-      **settings: As for `train`. They override the flags, and `hooks` are added to those of --hooks.
+      **settings: As for `train`. They override the flags, but `hooks` add to those of --hooks.
 
     Example:
       >>> from absl import flags

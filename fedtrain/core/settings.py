@@ -176,9 +176,13 @@ class Section(NamedTuple):
         return cls(inspect.cleandoc(part.__doc__ or "").partition("\n")[0], (part,))
 
 
-@functools.cache
 def options_of(*parts: type | Section) -> Options:
     """Returns the flags that the classes declare, by name."""
+    return _options_of(parts)
+
+
+@functools.cache
+def _options_of(parts: tuple[type | Section, ...]) -> Options:
     options = {}
     for cls in (cls for part in parts for cls in Section.of(part).classes):
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
@@ -204,7 +208,7 @@ def build(cls: type[Settings], values: Mapping[str, Any], **others: Any) -> Sett
 
     `others` are for its fields that are no flags. Those that it does not have are passed over.
     """
-    options = options_of(typing.cast(type, cls))
+    options = options_of(cls)
     fields = getattr(cls, "__dataclass_fields__", ())
     given = {o.field: o.parse(values[name]) for name, o in options.items() if name in values}
     return cls(**given, **{name: value for name, value in others.items() if name in fields})

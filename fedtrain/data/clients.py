@@ -36,7 +36,8 @@ class ArrayClient:
       y: The labels, likewise.
 
     Example:
-      >>> fedtrain.ArrayClient("north", np.zeros((8, 4), "float32"), np.zeros(8, "int32")).num_examples
+      >>> x, y = np.zeros((8, 4), "float32"), np.zeros(8, "int32")
+      >>> fedtrain.ArrayClient("north", x, y).num_examples
       8
     """
 

@@ -61,7 +61,8 @@ def _instead(standard: Callable[[_Words, int], np.ndarray], original: Any) -> Ca
 
 
 def _words_of(seed: int) -> _Words:
-    mixed = _philox(np.uint32([[seed % _SEED_MODULUS, 0, 0, 0]]), _KEY_THAT_MIXES_THE_SEED)[0]
+    counter = np.array([[seed % _SEED_MODULUS, 0, 0, 0]], np.uint32)
+    mixed = _philox(counter, _KEY_THAT_MIXES_THE_SEED)[0]
 
     def words(counters: np.ndarray) -> np.ndarray:
         halves = counters.astype("<u8").view("<u4").reshape(-1, 2)

@@ -9,6 +9,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+_TENSOR_ATTRIBUTES = "keras.src.backend.common.tensor_attributes"
+_Wrappers = Mapping[str, Callable[..., Any]]
+
 
 def is_keras_2() -> bool:
     import keras
@@ -106,6 +109,15 @@ def set_mask(tensor: Any, mask: Any) -> None:
         importlib.import_module("keras.src.backend.common.masking").set_keras_mask(tensor, mask)
 
 
+def noted_on(tensor: Any, name: str) -> Any:
+    """Returns what `note_on` attached, or None. JAX's arrays take no attributes of their own."""
+    return importlib.import_module(_TENSOR_ATTRIBUTES).get_tensor_attr(tensor, name)
+
+
+def note_on(tensor: Any, name: str, value: Any) -> None:
+    importlib.import_module(_TENSOR_ATTRIBUTES).set_tensor_attr(tensor, name, value)
+
+
 def slice_with_logits(outputs: Any, rows: slice) -> Any:
     """On TensorFlow, probabilities carry their logits, from which a loss is more exact."""
     piece = outputs[rows]
@@ -122,11 +134,17 @@ def unseeded_draws_from(generator: Any) -> contextlib.AbstractContextManager[Non
     return _replaced(module, {"global_seed_generator": lambda: generator})
 
 
-def draws_made_by(
-    wrappers: Mapping[str, Callable[..., Any]],
-) -> contextlib.AbstractContextManager[None]:
+def draws_made_by(wrappers: _Wrappers) -> contextlib.AbstractContextManager[None]:
     """Replaces functions of `keras.random`. Each wrapper takes the original and returns its own."""
-    module = importlib.import_module("keras.src.backend").random
+    return _wrapped(importlib.import_module("keras.src.backend").random, wrappers)
+
+
+def nn_ops_made_by(wrappers: _Wrappers) -> contextlib.AbstractContextManager[None]:
+    """Likewise replaces functions of `keras.ops.nn`."""
+    return _wrapped(importlib.import_module("keras.src.backend").ops.nn, wrappers)
+
+
+def _wrapped(module: Any, wrappers: _Wrappers) -> contextlib.AbstractContextManager[None]:
     return _replaced(module, {name: wrap(getattr(module, name)) for name, wrap in wrappers.items()})
 
 

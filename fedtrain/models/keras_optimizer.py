@@ -59,7 +59,7 @@ class KerasOptimizer(Optimizer):
 
     def initialize(self, weights: Arrays) -> list[np.ndarray]:
         optimizer, _ = self._build(weights)
-        return [np.asarray(variable.numpy()) for variable in optimizer.variables]
+        return _as_saved(optimizer, [variable.numpy() for variable in optimizer.variables])
 
     def next(
         self, state: Any, weights: Arrays, gradients: Arrays, learning_rate: Any
@@ -72,11 +72,11 @@ class KerasOptimizer(Optimizer):
             if isinstance(rate := keras_internals.rate_or_schedule(optimizer), keras.Variable):
                 rate.assign(learning_rate)
             optimizer.apply([*map(keras.ops.convert_to_tensor, gradients)], variables)
-        convert = keras.ops.convert_to_numpy if isinstance(weights[0], np.ndarray) else lambda v: v
-        return (
-            [convert(scope.get_current_value(variable)) for variable in optimizer.variables],
-            [convert(scope.get_current_value(variable)) for variable in variables],
-        )
+        state = [scope.get_current_value(variable) for variable in optimizer.variables]
+        stepped = [scope.get_current_value(variable) for variable in variables]
+        if isinstance(weights[0], np.ndarray):
+            return _as_saved(optimizer, state), [*map(keras.ops.convert_to_numpy, stepped)]
+        return state, stepped
 
     def _build(self, weights: Arrays) -> tuple[Any, list[Any]]:
         import keras
@@ -103,6 +103,14 @@ class KerasOptimizer(Optimizer):
 
     def _class_and_config(self) -> tuple[Any, Mapping[str, Any]]:
         return self._kind, self._config
+
+
+def _as_saved(optimizer: Any, state: list[Any]) -> list[np.ndarray]:
+    """JAX counts steps in 32 bits. With TensorFlow's 64, a checkpoint fits either backend."""
+    return [
+        np.array(value, np.int64 if variable is optimizer.iterations else None)
+        for variable, value in zip(optimizer.variables, state, strict=True)
+    ]
 
 
 class _NamedKerasOptimizer(KerasOptimizer):

@@ -50,7 +50,8 @@ class Perplexity(keras.metrics.Mean):
 
 
 def _token_weights(targets: Any, ignored: tuple[int, ...], sample_weight: Any) -> Any:
-    weights = ops.cast(ops.all(targets[..., None] != np.int32(ignored), axis=-1), "float32")
+    is_kept = ops.all(targets[..., None] != np.array(ignored, np.int32), axis=-1)
+    weights = ops.cast(is_kept, "float32")
     if sample_weight is None:
         return weights
     return weights * ops.reshape(ops.cast(sample_weight, "float32"), (ops.shape(targets)[0], -1))

@@ -284,7 +284,8 @@ def test_the_machines_cores_change_no_bit():
         x = np.random.default_rng(0).random((40_000, 64), np.float32)
         process = fedtrain.create_process(network, backend="jax", batch_size=-1)
         state, _ = process.next(process.initialize(), [(x, np.arange(len(x)) % 10)])
-        print(hashlib.sha256(b"".join(w.tobytes() for w in state.model.trainable.values())).digest())
+        weights = b"".join(w.tobytes() for w in state.model.trainable.values())
+        print(hashlib.sha256(weights).digest())
     """
     one, many = (run_python(program, cores) for cores in (1, 64))
     assert one.status == 0, one.stderr

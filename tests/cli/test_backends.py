@@ -59,7 +59,7 @@ def test_the_backends_agree_and_a_run_moves_between_them(backend):
 
 def test_keras_cannot_move_to_another_backend_in_one_process(backend, here):
     with pytest.raises(
-        fedtrain.UsageError, match="already running on tensorflow.*KERAS_BACKEND=jax"
+        fedtrain.UsageError, match=r"already running on tensorflow.*KERAS_BACKEND=jax"
     ):
         fedtrain.train(backend="jax")
     assert not any(here.iterdir())

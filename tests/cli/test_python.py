@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import fedtrain
-from tests.support import REPO, read_results, run_cli
+from tests.support import BACKEND, REPO, read_results, run_cli
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -56,7 +56,9 @@ def test_train_refuses_an_unknown_setting(here):
 def test_the_example_binary_trains_its_own_model_with_its_hook(backend):
     import keras
 
-    done = run_binary("own_model.py", "--total_rounds=3", "--server_adam_beta_1=0.5")
+    done = run_binary(
+        "own_model.py", "--total_rounds=3", "--server_adam_beta_1=0.5", f"--backend={BACKEND}"
+    )
     assert done.returncode == 0, done.stderr
     assert "server_optimizer=adam" in done.stderr
     assert "server_adam_beta_1=0.5" in done.stderr

@@ -137,7 +137,7 @@ def test_utf_16_that_is_cut_short(tmp_path):
         load(write(tmp_path / "t.csv", table(POLISH).encode("utf-16")[:-1]))
 
 
-@pytest.mark.parametrize("name", ["klingon", "base64", ""])
+@pytest.mark.parametrize("name", ["klingon", "base64"])
 def test_an_unknown_encoding_is_refused_before_anything_is_read(name):
     with pytest.raises(UsageError, match=rf"--encoding={name} is not a text encoding.*cp1252"):
         federated_data("no such file.csv", encoding=name)

@@ -166,7 +166,7 @@ def test_tags_in_a_column():
         ({"weight": [f"{i} kg" for i in range(40)]}, {}, "numbers with units"),
         ({}, {"drop_columns": "a"}, "no input column left"),
         ({}, {"drop_columns": "lable"}, "--drop_columns asks for. Did you mean 'label'"),
-        ({}, {"client_colum": "a"}, "Did you mean 'client_column'"),
+        ({}, {"client_colum": "a"}, "Did you mean client_column"),
     ],
 )
 def test_a_column_that_cannot_be_used_is_explained(columns, flags, message):

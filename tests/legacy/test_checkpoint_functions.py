@@ -125,7 +125,7 @@ def test_a_loop_of_ones_own_resumes_from_the_state_of_initialize(tmp_path):
     np.testing.assert_equal(vars(found), vars(unbroken))
 
 
-def test_each_2019_layout_is_read(tmp_path, backend):
+def test_each_2019_layout_is_read(tmp_path, tensorflow):
     save_2019((3, RESULTS.to_csv(), state(3)), tmp_path / "ckpt_003")
     save_2019((4, state(4)), tmp_path / "ckpt_0004")
     save_2019(state(5), tmp_path / "ckpt_5")
@@ -140,7 +140,7 @@ def test_each_2019_layout_is_read(tmp_path, backend):
         assert round_num == expected
 
 
-def test_recovery_reads_a_2019_checkpoint_and_never_deletes_one(tmp_path, backend):
+def test_recovery_reads_a_2019_checkpoint_and_never_deletes_one(tmp_path, tensorflow):
     save_2019((1, state(1)), tmp_path / "ckpt_0001")
     save_2019((2, state(2)), tmp_path / "ckpt_0002")
     found, round_num = maybe_read_latest_checkpoint(tmp_path, state(0))

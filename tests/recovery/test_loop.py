@@ -200,8 +200,9 @@ def test_a_state_may_grow_and_change_its_types(run):
     ("options", "message"),
     [
         ({"keep_checkpoints": 1}, "at least 2"),
-        ({"on_corrupt": "ignore"}, "one of delete, quarantine, fail"),
-        ({"rounds_per_checkpoint": "5"}, "at least 0"),
+        ({"on_corrupt": "ignore"}, "choices are delete, quarantine, fail"),
+        ({"rounds_per_checkpoint": "5"}, "takes a whole number, not '5'"),
+        ({"rounds_per_checkpoint": -1}, "at least 0"),
         ({"checkpoint_prefix": "../x"}, "without slashes"),
         ({"keep": 3}, "no argument 'keep'"),
         ({"rounds": -1}, "whole number"),

@@ -34,7 +34,7 @@ def lstm(x: jax.Array) -> jax.Array:
 
 
 def main(trial: Trial) -> None:
-    jax.tree_map = jax.tree_util.tree_map  # FedJAX still uses the name that JAX removed.
+    vars(jax)["tree_map"] = jax.tree_util.tree_map  # FedJAX still uses the name that JAX removed.
     import fedjax
     from fedjax.algorithms import fed_avg
 

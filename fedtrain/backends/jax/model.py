@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from fedtrain.backends.jax import logits
 from fedtrain.backends.jax.programs import explaining_traces
 from fedtrain.backends.pure_model import ModelState, PureModel
 from fedtrain.core.errors import UsageError
@@ -41,13 +42,18 @@ class JaxModel(PureModel):
         with explaining_traces("The model", advice):
             return jax.eval_shape(function, *arrays)
 
+    @contextlib.contextmanager
+    def holding(self, trainable: Arrays, state: ModelState) -> Iterator[Callable[[], ModelState]]:
+        with logits.used_by_losses(), super().holding(trainable, state) as read_state:
+            yield read_state
+
     def loss_and_gradients(
         self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
     ) -> tuple[Any, Arrays, ModelState]:
         x, y = batch
         is_real = None if num_rows is None else jnp.arange(len(y)) < num_rows
 
-        def loss_of(trainable: Arrays) -> tuple[Any, ModelState]:
+        def loss_of(trainable: Arrays) -> tuple[Any, tuple[Any, ModelState]]:
             with self.holding(trainable, state) as read_state:
                 with self._masking_batch_norm(is_real):
                     outputs = keras_internals.call(self.model, x, training=True)
@@ -102,10 +108,12 @@ class JaxModel(PureModel):
 
 def with_mask(outputs: Any, mask: Any) -> Any:
     """Returns the outputs as a new array, which carries this mask and no other."""
-    if mask is not None:
-        outputs = jnp.copy(outputs)
-        keras_internals.set_mask(outputs, mask)
-    return outputs
+    if mask is None:
+        return outputs
+    masked = jnp.copy(outputs)
+    keras_internals.set_mask(masked, mask)
+    logits.attach(masked, logits.logits_of(outputs))
+    return masked
 
 
 def with_rows_masked(outputs: Any, mask: Any, is_real: Any) -> Any:

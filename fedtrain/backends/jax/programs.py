@@ -29,7 +29,7 @@ class Programs:
         return jax.tree.map(np.asarray, self._compiled[key](*arguments))
 
 
-def signature_of(nest: Any) -> Hashable:
+def signature_of(nest: Any) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(nest)
     return structure, tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedtrain.backends.batching import Batch
+from fedtrain.backends.jax import logits
 from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
 from fedtrain.backends.jax.programs import Programs, round_up
 from fedtrain.backends.protocol import Forward, ScoringSetup
@@ -37,15 +38,15 @@ class JaxScorer:
         examples, size = (batch.x, batch.y), len(batch.y)
         if self._model.pads_layers and self.mixes_clients:
             examples = self._padded(examples, size)
-        outputs, mask, loss, penalty, seeds = self._programs.run(
+        outputs, own_logits, mask, loss, penalty, seeds = self._programs.run(
             "forward", self._trace_forward, *self._variables(), *examples
         )
         if self.draws_random_numbers:
             for variable, value in zip(self._model.state.seeds, seeds, strict=True):
                 variable.assign(value)
-        outputs, mask = take_rows((outputs, mask), slice(size))
+        outputs, own_logits, mask = take_rows((outputs, own_logits, mask), slice(size))
         if self.mixes_clients:
-            pieces = self._pieces((batch.y, outputs, mask), batch.bounds)
+            pieces = self._pieces((batch.y, outputs, own_logits, mask), batch.bounds)
             loss = [self._programs.run("loss", self._trace_loss, *piece) for piece in pieces]
         return Forward(outputs, () if mask is None else mask, np.ravel(loss), penalty)
 
@@ -54,7 +55,8 @@ class JaxScorer:
     ) -> tuple[list[Any], np.ndarray]:
         if not self.metric_names:
             return state, np.zeros((len(bounds) - 1, 0))
-        mask, results = None if isinstance(forward.mask, tuple) else forward.mask, []
+        mask = None if isinstance(forward.mask, tuple) else forward.mask
+        results: list[Any] = []
         for piece in self._pieces((y, forward.outputs, mask), bounds):
             start = self.empty_state if results else state
             state, values = self._programs.run("metrics", self._trace_metrics, start, *piece)
@@ -93,9 +95,12 @@ class JaxScorer:
                 loss = keras_internals.total_loss(model, x, y, masked, training=False) - penalty
         seeds = read_state().seeds
         self.draws_random_numbers = any(a is not b for a, b in zip(seeds, state.seeds, strict=True))
-        return outputs, mask, loss, penalty, seeds
+        return outputs, logits.logits_of(outputs), mask, loss, penalty, seeds
 
-    def _trace_loss(self, y: Any, outputs: Any, mask: Any, num_rows: Any) -> Any:
+    def _trace_loss(
+        self, y: Any, outputs: Any, own_logits: logits.Logits, mask: Any, num_rows: Any
+    ) -> Any:
+        logits.attach(outputs, own_logits)
         if num_rows is None:
             outputs = with_mask(outputs, mask)
         else:

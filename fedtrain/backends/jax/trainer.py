@@ -141,7 +141,7 @@ class JaxTrainer(Trainer):
         own_states = [states.get(one.client_id, work.initial_client_state) for one in clients]
         each = _PerClient(
             ClientData.of(clients, sizes, count),
-            np.float32([one.weight(work.weighting) for one in clients] + [0] * spare),
+            np.array([one.weight(work.weighting) for one in clients] + [0] * spare, np.float32),
             _stack(own_states, spare),
         )
         shared, code = self._of_round(work)
@@ -271,7 +271,7 @@ def _first(nest: Any) -> Any:
     return jax.tree.map(lambda array: array[0], nest)
 
 
-def _identity(algorithm: Any) -> Hashable:
+def _identity(algorithm: Any) -> tuple[Any, ...]:
     """A trace holds an algorithm's arguments, and Ray sends a new copy of it for each round."""
     try:
         return type(algorithm), pickle.dumps(vars(algorithm))

@@ -32,7 +32,7 @@ def uses_xla(model: Any, batch_size: int) -> bool:
 
 def ignores_masked_rows(model: Any) -> bool:
     """Tells whether a mask on a model's outputs is all that the padding of a batch needs."""
-    outputs = getattr(model, "outputs", ())
+    outputs = getattr(model, "outputs", [])
     return (
         len(outputs) == 1
         and len(outputs[0].shape) == 2

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO
 
 import chardet
-import fsspec
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
@@ -30,6 +29,9 @@ _CHUNK_BYTES = 16 << 20
 
 def open_unpacked(path: Path) -> AbstractContextManager[IO[bytes]]:
     """Opens a file, through a decompressor if its name ends in a suffix such as `.gz`."""
+    # Here, so that the commands that read no data start quickly.
+    import fsspec
+
     check_compression_suffix(path)
     # `fsspec.open` would take a path with `::` in it for a chain of URLs.
     return fsspec.core.OpenFile(

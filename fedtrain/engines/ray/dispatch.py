@@ -1,6 +1,6 @@
 """One round on Ray: deals blocks to actors, deals again those that are lost, and sums in order.
 
-The driver's work on one block does not grow with the number of actors, so that it can keep many busy.
+The driver's work on one block does not grow with the number of actors, so it can keep many busy.
 """
 
 import collections
@@ -27,7 +27,7 @@ _MOST_LOSSES_OF_A_BLOCK = 4
 
 
 class RayRound:
-    """`send(actor, block)` starts a block on an actor and returns the future of its `ClientResults`."""
+    """`send(actor, block)` starts a block on an actor, and returns the future of its results."""
 
     def __init__(
         self,

@@ -162,7 +162,7 @@ class FirstDenseBlockFunction(BlockFunction):
         num_steps: tf.Tensor,
         local: LocalState,
     ) -> tuple[LocalState, tf.Tensor]:
-        """`products` is `inputs @ kernel`. Returns the state without its kernel, and the changes."""
+        """`products` is `inputs @ kernel`. Returns the state less its kernel, and the changes."""
         size, units = self._offset.shape
         products = tf.reshape(products, [-1, size, units])
         overlaps = tf.matmul(inputs, inputs, transpose_b=True)
