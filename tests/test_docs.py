@@ -31,7 +31,7 @@ def run_shell(code):
     """Plain fedtrain commands run in this process, which saves starting TensorFlow for each."""
     commands = [shlex.split(line, comments=True) for line in code.replace("\\\n", " ").split("\n")]
     commands = [command for command in commands if command]
-    if all(command[0] == "fedtrain" for command in commands):
+    if all(command[0] == "fedtrain" for command in commands) and "--backend=jax" not in code:
         for command in commands:
             run_cli(*command[1:])
     else:
