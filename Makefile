@@ -82,7 +82,7 @@ $(BIN)/pip:
 .venv-jax/.installed: requirements/jax.txt requirements/constraints.txt setup.py
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip $(PIP_INSTALL) -r requirements/jax.txt \
-		pytest pytest-timeout pytest-xdist psutil safetensors scikit-learn
+		hypothesis pytest pytest-timeout pytest-xdist psutil safetensors scikit-learn
 	.venv-jax/bin/pip $(PIP_INSTALL) --no-deps -e .
 	@touch $@
 

@@ -34,6 +34,7 @@ def test_every_public_function_has_an_example():
     assert set(FUNCTIONS) <= set(WITH_EXAMPLES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_an_example_gives_what_it_shows(name, backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

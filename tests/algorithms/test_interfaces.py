@@ -118,6 +118,7 @@ def test_an_algorithm_can_derive_its_own_randomness(make_process):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "argument"),
     [({}, "server_sgd_momentum=0.5"), ({"algorithm": "mime_lite"}, "client_sgd_momentum=0.5")],

@@ -14,6 +14,8 @@ from tests.algorithms import problem
 from tests.algorithms.problem import bits, train, vector
 from tests.support import read_results
 
+pytestmark = pytest.mark.slow
+
 
 def server(name, rate, *arguments):
     return {

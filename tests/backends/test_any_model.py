@@ -193,6 +193,7 @@ def test_a_ragged_batch_counts_for_its_own_rows(keras, loss, options, metric, pa
         assert ignores_masked_rows(model) == pads
 
 
+@pytest.mark.slow
 def test_many_small_uneven_clients_train_as_each_would_alone(tensorflow, keras, monkeypatch):
     from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 

@@ -85,6 +85,7 @@ def convolutions_in_xla():
     return compiled(keras.Sequential([keras.Input((6, 6, 2)), *convolutions, *head]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_fn", [branching_convolutions, convolutions_in_xla])
 def test_the_number_of_workers_changes_no_bit(model_fn):
     clients = make_clients([3, 8, 4, 70, 6, 9, 2, 12] * 4, (6, 6, 2))

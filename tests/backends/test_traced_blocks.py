@@ -1,5 +1,6 @@
 """On JAX a block of clients is one program. It must train each as Keras would train it alone."""
 
+import collections
 import dataclasses
 import functools
 import importlib.util
@@ -30,16 +31,14 @@ SIZES = [1, 3, 4, 6, 11, 17]  # In batches of 4.
 def batch_norm_after_convolutions(keras):
     layers = keras.layers
     return [
-        *(
-            keras.Input((7, 6, 2)),
-            layers.Conv2D(3, (3, 2), strides=2, padding="same", use_bias=False),
-        ),
-        *(
-            layers.BatchNormalization(momentum=0.6),
-            layers.ReLU(),
-            layers.Conv2D(2, 2, dilation_rate=2),
-        ),
-        *(layers.MaxPooling2D((2, 1)), layers.Flatten(), layers.Dense(3)),
+        keras.Input((7, 6, 2)),
+        layers.Conv2D(3, (3, 2), strides=2, padding="same", use_bias=False),
+        layers.BatchNormalization(momentum=0.6),
+        layers.ReLU(),
+        layers.Conv2D(2, 2, dilation_rate=2),
+        layers.MaxPooling2D((2, 1)),
+        layers.Flatten(),
+        layers.Dense(3),
     ]
 
 
@@ -107,20 +106,19 @@ def test_uneven_clients_with_short_batches_train_as_in_keras(keras, layers, is_p
         # One program for the block, and one for the metrics.
         assert (len(engine._trainer._programs._compiled) == 2) == is_padded
 
-    trained, loss = [], 0
+    trained, sums = [], collections.Counter()
     for client in clients:
         start.assign_weights_to(model)
         for rows in batches_of(client, 4):
-            model.metrics[0].reset_state()  # The loss, while the others run on over all clients.
             logs = model.train_on_batch(*take_rows(client.load(), rows), return_dict=True)
-            loss += logs["loss"] * len(rows)
+            sums.update({name: value * len(rows) for name, value in logs.items()})
         trained.append([w.numpy() for w in model.trainable_weights + model.non_trainable_weights])
     found = [w + d for w, d in zip(start.trainable.values(), mean_delta(result), strict=True)]
     for place, weight in enumerate([*found, *result.non_trainable(start).values()]):
         expected = np.average([one[place] for one in trained], axis=0, weights=SIZES)
         np.testing.assert_allclose(weight, expected, atol=2e-5)
-    expected = {**logs, "loss": loss / sum(SIZES), "num_examples": sum(SIZES)}
-    assert result.metrics == pytest.approx(expected, rel=1e-4)
+    means = {name: total / sum(SIZES) for name, total in sums.items()}
+    assert result.metrics == pytest.approx({**means, "num_examples": sum(SIZES)}, rel=1e-4)
 
 
 def with_dropout_and_batch_norm(keras):
@@ -138,6 +136,9 @@ def with_unseeded_noise(keras):
     class Noise(keras.layers.Layer):
         def call(self, x):
             return x + keras.random.normal(keras.ops.shape(x))
+
+        def compute_output_shape(self, shape):  # Without this, Keras cannot build it on JAX.
+            return shape
 
     return [keras.Input((6,)), Noise(), keras.layers.Dense(3)]
 

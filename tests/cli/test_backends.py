@@ -32,6 +32,7 @@ def on_jax(*commands):
     return done
 
 
+@pytest.mark.slow
 def test_the_backends_agree_and_a_run_moves_between_them(backend):
     run_cli("train", *FLAGS, "--exp_name=tensorflow", "--total_rounds=4")
     run_cli("train", *FLAGS, "--exp_name=moved", "--total_rounds=2")

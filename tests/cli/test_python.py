@@ -53,6 +53,7 @@ def test_train_refuses_an_unknown_setting(here):
     assert not list(here.iterdir())
 
 
+@pytest.mark.slow
 def test_the_example_binary_trains_its_own_model_with_its_hook(backend):
     import keras
 

@@ -30,6 +30,7 @@ def last(run, column):
     return float(read_results(run)[-1][column])
 
 
+@pytest.mark.slow
 def test_the_heart_table(shared_data, tmp_path):
     table = shared_data / "heart_disease_uci.csv"
     flags = (
@@ -51,6 +52,7 @@ def test_the_heart_table(shared_data, tmp_path):
     assert scores(runs[0])["accuracy"] == last(runs[0], "eval/accuracy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "least"),
     [

@@ -9,10 +9,13 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from fedtrain.checkpoint.reading import load_checkpoint
 from tests.legacy.old_format import save_2019
 from tests.support import REPO, read_results, run_cli, snapshot
+
+pytestmark = pytest.mark.slow
 
 # The 2019 CNN's weights on 8x8 digits, under the names that Keras gave them, and ours.
 WEIGHTS = {

@@ -13,7 +13,7 @@ from tests.legacy import toy
 from tests.legacy.old_format import save_2019
 from tests.support import read_results, snapshot
 
-pytestmark = pytest.mark.usefixtures("tensorflow")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorflow")]
 
 
 class MetricsHook:

@@ -90,6 +90,7 @@ def test_the_other_optimizers_that_a_recipe_lists_are_valid_flags(name):
         assert method.server.rate(1) == given["server_learning_rate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("partition", "most_labels"), [("iid", 10), ("shards", 2)])
 def test_an_mnist_recipe_runs_mcmahans_setting(partition, most_labels, backend, tmp_path):
     """100 clients of equal size, a tenth of them a round, one epoch, and the 2NN."""

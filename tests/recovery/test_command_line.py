@@ -79,6 +79,7 @@ def test_a_runs_own_keras_file_is_a_source(source, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow  # Only its environment has the emulators.
 @pytest.mark.parametrize("emulator", [emulators.s3, emulators.gcs])
 def test_a_whole_run_in_a_bucket(source, emulator, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from fedtrain.core.nest import arrays_in, layout
 from tests.algorithms.problem import flat
 from tests.support import BACKEND, read_results, run_cli
 
+pytestmark = pytest.mark.slow
+
 RELEASE = Path(__file__).with_name("0.1.0")
 RUNS = ("adam", "scaffold", "private", "own_code", "flars", "alone")
 DATA = f"--data={RELEASE}/clinics.csv"
