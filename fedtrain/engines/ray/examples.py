@@ -5,7 +5,7 @@ Clients that are read on demand need none of this: they pickle as a path and an 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import ray
@@ -17,7 +17,8 @@ from fedtrain.data.prepared import CompactClient
 _MOST_OF_A_STORE = 0.4
 
 
-class _Place(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Place:
     """Where a client's rows lie in one of the arrays that are sent with its block."""
 
     array: int
