@@ -75,20 +75,20 @@ class _Alone(_Baseline):
         round_num = state.round_num + 1
         kept = state.algorithm_state or {"initial": state.model, "clients": {}, "largest": 0}
         models, model, largest = dict(kept["clients"]), state.model, kept["largest"]
-        results = []
+        results, everyone = [], ClientResults()
         for client in cohort:
             models[client.id], result = train_locally(
                 self.engine, own_weights(state, client.id), client, round_num, self.rate(round_num)
             )
             results.append(result)
+            everyone.add_outcomes(result)
             if client.num_examples >= largest:
                 model, largest = models[client.id], client.num_examples
         kept = {**kept, "clients": models, "largest": largest}
         return dataclasses.replace(state, model=model, algorithm_state=kept, round_num=round_num), {
             **_mean_metrics([result.metrics for result in results if result.finished]),
-            "num_non_finite": sum(len(result.non_finite) for result in results),
-            "sampled_clients": [client.id for client in cohort],
-            "finished_clients": [id_ for result in results for id_ in result.finished],
+            "num_non_finite": len(everyone.non_finite),
+            **everyone.outcomes(cohort),
         }
 
 

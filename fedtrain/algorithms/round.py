@@ -11,6 +11,7 @@ import numpy as np
 from fedtrain.algorithms.aggregators.base import Updates
 from fedtrain.algorithms.contract import Aggregate
 from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.sampling import Cohort
 from fedtrain.algorithms.work import ClientResults, ClientWork, Engine, conform
 from fedtrain.core import user_code
@@ -66,10 +67,12 @@ class FederatedProcess:
             aggregate, aggregator_state, aggregator_metrics = self._aggregate(
                 state, clients, results
             )
-            new, is_finite = self._apply(state, aggregate, results) if aggregate else (state, True)
+            new, is_finite, update_norm = (
+                self._apply(state, aggregate, results) if aggregate else (state, True, None)
+            )
         streak = self._non_finite_streak(state, results, is_finite)
         new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
-        costs = self._metrics(state, clients, results, is_finite)
+        costs = self._metrics(state, clients, results, is_finite, update_norm)
         return new, {**results.metrics, **aggregator_metrics, **costs}
 
     def close(self) -> None:
@@ -138,11 +141,16 @@ class FederatedProcess:
 
     def _apply(
         self, state: ServerState, aggregate: Aggregate, results: ClientResults
-    ) -> tuple[ServerState, bool]:
-        """Returns the new state, or `state` if that is not finite; and whether all was finite."""
+    ) -> tuple[ServerState, bool, float | None]:
+        """Returns the new state, whether all was finite, and the norm of a finite update.
+
+        A state that is not finite is given up for `state`.
+        """
         algorithm, optimizer = self.method.algorithm, self.method.server_optimizer
         server_state, delta = algorithm.server_update(state.algorithm_state["server"], aggregate)
         delta = conform(delta, state.model, f"{type(algorithm).__name__}.server_update")
+        norm, is_finite = checked_norm(delta)
+        norm = norm if is_finite else None
         optimizer_state, weights = optimizer.next(
             state.optimizer_state,
             aggregate.weights,
@@ -157,7 +165,7 @@ class FederatedProcess:
         if not self.method.aggregator.combiner.adds_noise:
             model = model._replace(non_trainable=results.non_trainable(state.model))
         if not all_finite(arrays_in((model, optimizer_state, server_state))):
-            return state, False
+            return state, False, norm
         clients = state.algorithm_state["clients"]
         clients = clients | results.client_states if results.client_states else clients
         new = dataclasses.replace(
@@ -166,7 +174,7 @@ class FederatedProcess:
             optimizer_state=optimizer_state,
             algorithm_state={"server": server_state, "clients": clients},
         )
-        return new, all_finite(delta)  # An optimizer may have stepped on its momentum alone.
+        return new, is_finite, norm  # An optimizer may have stepped on its momentum alone.
 
     def _non_finite_streak(self, state: ServerState, results: ClientResults, finite: bool) -> int:
         if finite and results.finished:
@@ -177,7 +185,12 @@ class FederatedProcess:
         return count_non_finite_round(state, self.method.round.max_non_finite_rounds, culprit)
 
     def _metrics(
-        self, state: ServerState, cohort: Cohort, results: ClientResults, is_finite: bool
+        self,
+        state: ServerState,
+        cohort: Cohort,
+        results: ClientResults,
+        is_finite: bool,
+        update_norm: float | None,
     ) -> dict[str, Any]:
         model = state.model
         statistics = [
@@ -187,13 +200,14 @@ class FederatedProcess:
         returned = self.method.aggregator.encoded_bytes(list(model.trainable.values()))
         returned += _bytes((results.extras, statistics))
         return {
-            **cohort.attendance(results.finished, len(results.empty)),
+            **cohort.attendance(results),
             "num_non_finite": len(results.non_finite),
             "update_non_finite": int(not is_finite),
             "bytes_down": len(cohort.sampled) * sent,
             "bytes_up": len(results.finished) * returned,
             "client_learning_rate": self.method.client.rate(state.round_num),
             "server_learning_rate": self.method.server.rate(state.round_num),
+            **({} if update_norm is None else {"update_norm": update_norm}),
         }
 
     def _blaming(self) -> contextlib.AbstractContextManager[None]:

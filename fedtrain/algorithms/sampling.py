@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+from fedtrain.algorithms.work import ClientResults
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng, derive_seed
 from fedtrain.data.clients import Client
@@ -62,12 +63,11 @@ class Cohort:
         has_ids = all(made is client for made, client in zip(sampled, given, strict=True))
         return cls(sampled, present, has_ids)
 
-    def attendance(self, finished: list[str], num_empty: int) -> dict[str, Any]:
+    def attendance(self, results: ClientResults) -> dict[str, Any]:
         """Returns the round's metrics on what became of the clients."""
         return {
-            "num_finished": len(finished),
+            "num_finished": len(results.finished),
             "num_dropped": len(self.sampled) - len(self.present),
-            "num_empty": num_empty,
-            "sampled_clients": [client.id for client in self.sampled],
-            "finished_clients": finished,
+            "num_empty": len(results.empty),
+            **results.outcomes(self.sampled),
         }

@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.algorithms.aggregators.chain import Chain, States
 from fedtrain.algorithms.contract import ClientUpdate, Participant, has_mark, only_trains, traceable
 from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.norms import checked_norm
 from fedtrain.core.arrays import all_finite, library_of
 from fedtrain.core.errors import UsageError
 from fedtrain.core.nest import arrays_in
@@ -21,6 +22,7 @@ class ClientReport(NamedTuple):
     update: ClientUpdate  # With its delta as the aggregator's stages left it.
     counts: dict[str, Any]  # The stages', to be summed over clients.
     is_finite: Any
+    update_norm: Any  # Before the stages. None under a plain mean, which leaves the delta alone.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,12 +62,13 @@ class ClientWork:
         self._check(update, name)
         delta = conform(update.delta, self.weights, f"{name}.client_update")
         # Judged here, since a stage such as zeroing would hide an infinite update.
-        hidden = [] if self.aggregator.is_plain_mean else delta
-        is_finite = all_finite([*hidden, *arrays_in(update.state)])
+        norm, is_finite = (None, True) if self.aggregator.is_plain_mean else checked_norm(delta)
+        is_finite &= all_finite(arrays_in(update.state))
         with np.errstate(over="ignore", invalid="ignore"):
             rng_for = functools.partial(client.rng, "aggregators")
             delta, counts = self.aggregator.prepare(self.aggregator_state, delta, rng_for)
-        return ClientReport(ClientUpdate(delta, update.extras, update.state), counts, is_finite)
+        prepared = ClientUpdate(delta, update.extras, update.state)
+        return ClientReport(prepared, counts, is_finite, norm)
 
     def _check(self, update: ClientUpdate, name: str) -> None:
         if not isinstance(update, ClientUpdate):
@@ -128,6 +131,9 @@ class ClientResults:
     # By client id. `each_delta` stands in place of `delta` where the combiner needs it.
     each_delta: dict[str, Arrays] = dataclasses.field(default_factory=dict)
     client_states: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Likewise, of those that finished, where the backend could tell.
+    losses: dict[str, float] = dataclasses.field(default_factory=dict)
+    update_norms: dict[str, float] = dataclasses.field(default_factory=dict)
 
     # One example of zeros, with which a process that has seen no data can build the metrics.
     blank_example: Any = None
@@ -136,9 +142,7 @@ class ClientResults:
 
     def add(self, other: "ClientResults") -> None:
         """Adds `other` in place. Its arrays are only read."""
-        self.finished += other.finished
-        self.empty += other.empty
-        self.non_finite += other.non_finite
+        self.add_outcomes(other)
         self.total_weight += other.total_weight
         _add_arrays(self.delta, other.delta)
         for name, arrays in other.extras.items():
@@ -152,6 +156,30 @@ class ClientResults:
         self.each_delta.update(other.each_delta)
         self.client_states.update(other.client_states)
         self.blank_example = self.blank_example or other.blank_example
+
+    def add_outcomes(self, other: "ClientResults") -> None:
+        """Adds what became of the other's clients, and none of its sums."""
+        self.finished += other.finished
+        self.empty += other.empty
+        self.non_finite += other.non_finite
+        self.losses.update(other.losses)
+        self.update_norms.update(other.update_norms)
+
+    def outcomes(self, sampled: Sequence[Client]) -> dict[str, list[Any]]:
+        """Returns a round's metrics by client. They are lists, since a dict would make columns."""
+        ids = [client.id for client in sampled]
+        reasons = {
+            **dict.fromkeys(self.finished),
+            **dict.fromkeys(self.empty, "empty"),
+            **dict.fromkeys(self.non_finite, "non_finite"),
+        }
+        return {
+            "sampled_clients": ids,
+            "finished_clients": self.finished,
+            "client_losses": [*map(self.losses.get, ids)],
+            "client_update_norms": [*map(self.update_norms.get, ids)],
+            "client_reasons": [reasons.get(client_id, "dropped") for client_id in ids],
+        }
 
     def sort(self, cohort: Sequence[Client]) -> None:
         """Puts the clients back in the cohort's order, which blocks do not keep."""

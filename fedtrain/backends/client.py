@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedtrain.algorithms.contract import GradientRule, Training
+from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.core.arrays import all_finite
 from fedtrain.core.errors import UsageError
@@ -45,6 +46,15 @@ class TrainingTotals(NamedTuple):
 RunPass = Callable[[TrainOptions, Any, Any], TrainingTotals]
 
 
+class Unsummed(NamedTuple):
+    """What is kept apart for each client. None stands for what it does not have."""
+
+    loss_sum: Any  # Over its examples.
+    update_norm: Any
+    delta: Arrays | None = None  # Where the combiner needs each.
+    state: Any = None
+
+
 class Contribution(NamedTuple):
     """What one client adds to the `ClientResults` of those names, if it `is_finite`."""
 
@@ -53,9 +63,8 @@ class Contribution(NamedTuple):
     statistics: dict[int, Any]
     counts: dict[str, Any]
     metric_sums: Arrays
-    each_delta: Arrays | None
-    client_state: Any
-    is_finite: Any
+    own: Any = None  # An `Unsummed`. Sums over several clients have none.
+    is_finite: Any = True
 
 
 class LocalClient:
@@ -112,7 +121,7 @@ class LocalClient:
 
     def contribute(self, client_state: Any, weight: Any) -> Contribution:
         """Does the round's work, and weights what it sends."""
-        update, counts, is_finite = self._work.run(self, client_state)
+        update, counts, is_finite, norm = self._work.run(self, client_state)
         untrained = TrainingTotals([], [], [], {}, [])
         recorded = self._first_passes.get(True) or self._first_passes.get(False) or untrained
         is_summed = not self._work.aggregator.combiner.needs_each_update
@@ -120,17 +129,22 @@ class LocalClient:
             delta = [array * weight for array in update.delta] if is_summed else []
             extras = {name: [a * weight for a in arrays] for name, arrays in update.extras.items()}
             statistics = {place: a * weight for place, a in recorded.statistics.items()}
+        if norm is None:
+            norm, has_finite_delta = checked_norm(delta, weight)
+        else:
+            has_finite_delta = all_finite(delta)
+        loss_sum = recorded.metric_sums[0] if recorded.metric_sums else None
         return Contribution(
             delta=delta,
             extras=extras,
             statistics=statistics,
             counts=counts,
             metric_sums=recorded.metric_sums,
-            each_delta=None if is_summed else update.delta,
-            client_state=update.state,
+            own=Unsummed(loss_sum, norm, None if is_summed else update.delta, update.state),
             is_finite=self._is_finite
             & is_finite
-            & all_finite(itertools.chain(delta, *extras.values())),
+            & has_finite_delta
+            & all_finite(itertools.chain(*extras.values())),
         )
 
     def _run(self, options: TrainOptions, extras: Any, optimizer_state: Any) -> TrainingTotals:

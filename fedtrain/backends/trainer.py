@@ -18,6 +18,7 @@ from fedtrain.backends.client import (
     NotFiniteError,
     TrainingTotals,
     TrainOptions,
+    Unsummed,
     client_rng,
 )
 from fedtrain.core.errors import UsageError
@@ -113,7 +114,7 @@ class Trainer(abc.ABC):
             except NotFiniteError:
                 sent = None
             if sent and sent.is_finite:
-                yield results_of(work, [batches], sent, [(sent.each_delta, sent.client_state)])
+                yield results_of(work, [batches], sent, [sent.own])
             else:
                 yield ClientResults(non_finite=[batches.client_id])
 
@@ -129,13 +130,11 @@ def results_of(
     work: ClientWork,
     finished: Sequence[ClientBatches],
     sums: Contribution,
-    each: Sequence[tuple[Any, Any]] = (),
+    each: Sequence[Unsummed],
 ) -> ClientResults:
-    """`sums` is over the clients that finished, and `each` has their `each_delta` and state."""
-    ids = [batches.client_id for batches in finished]
-    by_client = dict(zip(ids, each, strict=False))
-    return ClientResults(
-        finished=ids,
+    """`sums` is over the clients that finished, and `each` has an entry for every one of them."""
+    results = ClientResults(
+        finished=[batches.client_id for batches in finished],
         total_weight=sum(batches.weight(work.weighting) for batches in finished),
         delta=sums.delta,
         extras=sums.extras,
@@ -143,7 +142,15 @@ def results_of(
         counts=sums.counts,
         metric_sums=[np.asarray(total, np.float64) for total in sums.metric_sums],
         num_examples=sum(len(batches.order) for batches in finished) if sums.metric_sums else 0,
-        each_delta={key: delta for key, (delta, _) in by_client.items() if delta is not None},
-        client_states={key: state for key, (_, state) in by_client.items() if state is not None},
         blank_example=finished[0].blank_example,
     )
+    for batches, own in zip(finished, each, strict=True):
+        if own.loss_sum is not None:
+            results.losses[batches.client_id] = float(own.loss_sum) / len(batches.order)
+        if own.update_norm is not None:
+            results.update_norms[batches.client_id] = float(own.update_norm)
+        if own.delta is not None:
+            results.each_delta[batches.client_id] = own.delta
+        if own.state is not None:
+            results.client_states[batches.client_id] = own.state
+    return results

@@ -12,7 +12,7 @@ _MAX_EXAMPLES_READ = 100_000
 
 
 class Participation:
-    """Lists each round's sampled clients, and whether they finished."""
+    """Lists each round's sampled clients, and what became of them."""
 
     name = "participation"
 
@@ -28,11 +28,24 @@ class Participation:
         self._table.results = saved["csv"]
 
     def __call__(self, state: Any, train_metrics: Any, round_num: int) -> None:
-        finished = set(train_metrics.get("finished_clients", ()))
+        lists = ("sampled_clients", "client_losses", "client_update_norms", "client_reasons")
+        clients = zip(*(train_metrics.get(name, ()) for name in lists), strict=True)
         self._table.add(
-            {"round": round_num, "client_id": client_id, "finished": int(client_id in finished)}
-            for client_id in train_metrics.get("sampled_clients", ())
+            {
+                "round": round_num,
+                "client_id": client_id,
+                "finished": int(reason is None),
+                "loss": _shortened(loss),
+                "update_norm": _shortened(norm),
+                "reason": reason,
+            }
+            for client_id, loss, norm, reason in clients
         )
+
+
+def _shortened(value: float | None) -> float | None:
+    """Every checkpoint holds the table, and further digits would double it for no insight."""
+    return None if value is None else float(f"{value:.6g}")
 
 
 class LabelMix:

@@ -169,8 +169,10 @@ def test_a_traced_block_equals_its_clients_trained_alone(jax, make_process, flag
     monkeypatch.setattr(ClientWork, "is_traceable", False)
     alone, expected = process.next(start, clients)
 
-    for name in ("sampled_clients", "finished_clients"):
+    for name in ("sampled_clients", "finished_clients", "client_reasons"):
         assert metrics.pop(name) == expected.pop(name)
+    for name in ("client_losses", "client_update_norms"):
+        assert metrics.pop(name) == pytest.approx(expected.pop(name), rel=1e-5)
     assert metrics == pytest.approx(expected, rel=1e-5)
     assert layout(together) == layout(alone)
     found, wanted = (problem.flat(arrays_in(state)) for state in (together, alone))

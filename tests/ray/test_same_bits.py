@@ -70,6 +70,8 @@ def assert_same_run(one, other):
     rows = read_results(one)
     assert rows == read_results(other)
     assert rows[1]["train/loss"] != rows[-1]["train/loss"]
+    tables = [load_checkpoint(run).hook_results["participation"]["csv"] for run in (one, other)]
+    np.testing.assert_equal(*tables)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,11 @@ def numbers(rows):
     return [float(cell or "nan") for row in rows for cell in row]
 
 
+def participation(checkpoint):
+    text = checkpoint.hook_results["participation"]["csv"].tobytes().decode()
+    return list(csv.reader(io.StringIO(text)))
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_goes_on_as_the_release_would_have(name, stored, backend):
     consent = ["--allow_config_change"] if ON_BACKEND else []
@@ -51,11 +56,20 @@ def test_a_run_goes_on_as_the_release_would_have(name, stored, backend):
 
     found, expected = load_checkpoint(stored / name), load_checkpoint(RELEASE / "expected" / name)
     assert layout(found.state).keys() == layout(expected.state).keys()
-    assert found.history.columns == expected.history.columns
+    added = [] if name == "alone" else ["train/update_norm"]
+    assert list(found.history.columns) == [*expected.history.columns, *added]
     for run in (found, expected):
         assert run.round_num == 7
-    cohorts = [run.hook_results["participation"]["csv"].tobytes() for run in (found, expected)]
-    assert cohorts[0] == cohorts[1]
+    cohorts, as_released = participation(found), participation(expected)
+    assert [row[:3] for row in cohorts] == as_released
+    # The columns that the release lacked are blank for its four rounds.
+    assert cohorts[0][3:] == ["loss", "update_norm", "reason"]
+    for round_num, _, finished, loss, norm, reason in cohorts[1:]:
+        is_new = int(round_num) > 4
+        assert bool(loss) == bool(norm) == (is_new and finished == "1")
+        assert bool(reason) == (is_new and finished == "0")
+    for row in found.rows if added else ():
+        assert (row.get("train/update_norm") is not None) == (row["round"] > 4)
     if name == "own_code" and BACKEND != "tensorflow":  # Its dropout is each backend's own.
         assert found.state.optimizer_state[0] == 7
         return

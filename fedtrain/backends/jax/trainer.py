@@ -156,17 +156,14 @@ class JaxTrainer(Trainer):
         yield ClientResults(non_finite=failed)
         if places:
             # Copies, since a view of one client's state would keep the whole block's in memory.
-            unsummed = sums.each_delta, sums.client_state
-            kept = [
-                in_order(jax.tree.map(lambda a, i=i: np.array(a[i]), unsummed), dict)
-                for i in places
-            ]
+            kept = [jax.tree.map(lambda a, i=i: np.array(a[i]), sums.own) for i in places]
+            kept = [own._replace(state=in_order(own.state, dict)) for own in kept]
             yield results_of(work, [clients[place] for place in places], sums, kept)
 
     def _trace_block(
         self, work: ClientWork, sizes: BatchSizes, shared: _Shared, each: _PerClient
     ) -> Contribution:
-        """Returns the sums over the clients that count, and the last three fields for each."""
+        """Returns the sums over the clients that count, and the last two fields for each."""
 
         def contribute(one: _PerClient) -> Contribution:
             return self._trace_client(work, sizes, replaying_rng(one.random_numbers), shared, one)
@@ -202,13 +199,13 @@ class JaxTrainer(Trainer):
 
         client = LocalClient(traced, None, run_pass, make_rng, data.num_steps, data.num_examples)
         sent = client.contribute(one.state, one.weight)
-        if sent.client_state is not None and work.initial_client_state is None:
+        if sent.own.state is not None and work.initial_client_state is None:
             raise UsageError(
                 f"{type(work.algorithm).__name__}.client_update is marked traceable and returns a "
                 "client's state, and None cannot be stacked with other clients' states. Give the "
                 "class a method initial_client_state(self, weights), or remove the mark."
             )
-        return sent._replace(client_state=in_order(sent.client_state))
+        return sent._replace(own=sent.own._replace(state=in_order(sent.own.state)))
 
     def _trace_pass(
         self, options: TrainOptions, sizes: BatchSizes, message: ServerMessage, data: ClientData

@@ -51,6 +51,11 @@ class BlockData(NamedTuple):
         )
 
 
+class BlockTotals(NamedTuple):
+    totals: TrainingTotals  # Summed over the clients, all but the metrics' times their weights.
+    losses: Any  # Each client's, times its examples. Spare places may follow.
+
+
 class StackedBatches(NamedTuple):
     """Batches of the run's usual size, along one or more leading axes."""
 
@@ -77,8 +82,7 @@ class BlockFunction:
 
     def __call__(
         self, message: ServerMessage, clients: Sequence[ClientBatches], weights: Sequence[float]
-    ) -> TrainingTotals:
-        """Returns the sum of the clients' totals, all but the metrics' times their weights."""
+    ) -> BlockTotals:
         arrays = BlockData.of(clients, weights, self._xla_sizes)
         data = BlockData(*map_examples(internals.borrow, arrays))
         train = self._graph_code_for(arrays)
@@ -89,17 +93,22 @@ class BlockFunction:
                 self._functions[train] = graphs.Function(train, *specs, convolves=self._convolves)
         return self._functions[train](message, data)
 
-    def _graph_code_for(self, data: BlockData) -> Callable[..., TrainingTotals]:
+    def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
         return self._train_block
 
-    def _train_block(self, message: ServerMessage, data: BlockData) -> TrainingTotals:
-        add_client = graphs.xla_function(self._add_client)
+    def _train_block(self, message: ServerMessage, data: BlockData) -> BlockTotals:
+        add_client, count = graphs.xla_function(self._add_client), tf.size(data.weights)
+        places = tf.range(count)
 
-        def client(index: tf.Tensor, totals: TrainingTotals) -> TrainingTotals:
+        def client(index: tf.Tensor, so_far: BlockTotals) -> BlockTotals:
             local = self._train_client(message, data, index)
-            return add_client(totals, message, local, data.weights[index])
+            return BlockTotals(
+                add_client(so_far.totals, message, local, data.weights[index]),
+                tf.where(places == index, local.loss, so_far.losses),
+            )
 
-        return graphs.repeat(client, 0, tf.size(data.weights), self._no_totals(message))
+        start = BlockTotals(self._no_totals(message), tf.zeros_like(data.weights))
+        return graphs.repeat(client, 0, count, start)
 
     def _train_client(
         self, message: ServerMessage, data: BlockData, client: tf.Tensor

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends.batching import ClientBatches
-from fedtrain.backends.client import Contribution, TrainingTotals, TrainOptions
+from fedtrain.backends.client import Contribution, TrainingTotals, TrainOptions, Unsummed
 from fedtrain.backends.steps import LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import internals, kernels
 from fedtrain.backends.tensorflow.block import BlockFunction
@@ -43,7 +44,7 @@ class TensorFlowTrainer(Trainer):
         message = self._message_of(work)._replace(extras=_tensors(extras))
         if optimizer_state is not None:
             message = message._replace(optimizer_state=_tensors(optimizer_state))
-        return self._train(options, message, [batches], [1.0])
+        return self._train(options, message, [batches], [1.0])[0]
 
     def run_clients(
         self, work: ClientWork, clients: Sequence[ClientBatches], states: Mapping[str, Any]
@@ -65,26 +66,33 @@ class TensorFlowTrainer(Trainer):
         self, work: ClientWork, clients: list[ClientBatches]
     ) -> Iterator[ClientResults]:
         """The faster path: one call trains all the clients and sums their weighted changes."""
-
-        def train(some: list[ClientBatches]) -> TrainingTotals:
-            weights = [batches.weight(work.weighting) for batches in some]
-            return self._train(TrainOptions(), self._message_of(work), some, weights)
-
-        sound, totals = clients, train(clients)
-        if not totals.is_finite:
+        results = self._sum_if_finite(work, clients)
+        if not results:
             # Checking each client as it ends would cost every round a pass over the weights.
-            sound = [one for one in clients if len(clients) > 1 and train([one]).is_finite]
-            if not (0 < len(sound) < len(clients) and (totals := train(sound)).is_finite):
-                sound = []
-            finished = {batches.client_id for batches in sound}
+            sound = [c for c in clients if len(clients) > 1 and self._sum_if_finite(work, [c])]
+            if 0 < len(sound) < len(clients):
+                results = self._sum_if_finite(work, sound)
+            finished = results.finished if results else ()
             yield ClientResults(
                 non_finite=[b.client_id for b in clients if b.client_id not in finished]
             )
-        if sound:
-            sums = Contribution(
-                totals.delta, {}, totals.statistics, {}, totals.metric_sums, None, None, True
-            )
-            yield results_of(work, sound, sums)
+        if results:
+            yield results
+
+    def _sum_if_finite(
+        self, work: ClientWork, clients: list[ClientBatches]
+    ) -> ClientResults | None:
+        weights = [batches.weight(work.weighting) for batches in clients]
+        totals, losses = self._train(TrainOptions(), self._message_of(work), clients, weights)
+        if len(clients) == 1:
+            norm, is_finite = checked_norm(totals.delta, weights[0])
+            is_finite = is_finite and totals._replace(delta=[]).is_finite
+        else:  # Only their sum leaves the graph, and on some paths no client's own is ever formed.
+            norm, is_finite = None, totals.is_finite
+        if not is_finite:
+            return None
+        sums = Contribution(totals.delta, {}, totals.statistics, {}, totals.metric_sums)
+        return results_of(work, clients, sums, [Unsummed(loss, norm) for loss in losses])
 
     def _train(
         self,
@@ -92,19 +100,20 @@ class TensorFlowTrainer(Trainer):
         message: ServerMessage,
         clients: Sequence[ClientBatches],
         weights: Sequence[float],
-    ) -> TrainingTotals:
+    ) -> tuple[TrainingTotals, list[float]]:
+        """Returns what a `BlockFunction` does, as NumPy arrays and numbers."""
         key = options, clients[0].layout
         with KERAS_LOCK:
             if key not in self._functions:
                 steps = LocalSteps(self._model_for(clients[0].examples), self.setup, options)
                 self._functions[key] = FirstDenseBlockFunction.find(steps) or BlockFunction(steps)
-        delta, gradients, norms, statistics, metrics = self._functions[key](
-            message, clients, weights
-        )
+        totals, losses = self._functions[key](message, clients, weights)
+        delta, gradients, norms, statistics, metrics = totals
         moved = dict(zip(statistics, _views(statistics.values()), strict=True))
-        return TrainingTotals(
+        totals = TrainingTotals(
             _views(delta), _views(gradients), _views(norms), moved, _views(metrics)
         )
+        return totals, internals.view(losses)[: len(clients)].tolist()
 
     def _message_of(self, work: ClientWork) -> ServerMessage:
         """Returns the round's weights as tensors, converted once for all of its blocks."""

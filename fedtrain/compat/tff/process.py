@@ -13,6 +13,7 @@ import numpy as np
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import count_non_finite_round
 from fedtrain.algorithms.sampling import Cohort
+from fedtrain.algorithms.work import ClientResults
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.compat.tff import support
@@ -107,11 +108,10 @@ class TffProcess:
                 self._tff_state(state, rates), [*map(dataset_of, batches)]
             )
             state, metrics = self._finish(state, output)
+        empty = [client.id for client in clients.present if not client.num_examples]
         return state, {
             **metrics,
-            **clients.attendance(
-                [client.id for client in usable], len(clients.present) - len(usable)
-            ),
+            **clients.attendance(ClientResults([client.id for client in usable], empty)),
             **{f"{side}_learning_rate": rate for side, rate in rates.items()},
         }
 

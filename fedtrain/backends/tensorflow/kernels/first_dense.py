@@ -19,12 +19,12 @@ import keras
 import tensorflow as tf
 
 from fedtrain.backends.blocks import MOST_CLIENTS
-from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
 from fedtrain.backends.tensorflow.block import (
     BlockData,
     BlockFunction,
+    BlockTotals,
     StackedBatches,
     at,
     gather,
@@ -76,7 +76,7 @@ class FirstDenseBlockFunction(BlockFunction):
         )
         return cls(steps, chain[:first], layer) if applies else None
 
-    def _graph_code_for(self, data: BlockData) -> Callable[..., TrainingTotals]:
+    def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
         are_many_and_small = (
             MOST_CLIENTS // 2 <= len(data.weights) <= MOST_CLIENTS
             and data.num_xla_steps.sum() == data.client_starts[-1]
@@ -106,7 +106,7 @@ class FirstDenseBlockFunction(BlockFunction):
 
         return graphs.repeat(group, 0, -(-num_steps // length), local)
 
-    def _train_small_clients(self, message: ServerMessage, data: BlockData) -> TrainingTotals:
+    def _train_small_clients(self, message: ServerMessage, data: BlockData) -> BlockTotals:
         """For a block of clients whose steps each fit in one group."""
         count = tf.size(data.weights)
         clients = tf.minimum(tf.range(MOST_CLIENTS), count - 1)
@@ -126,7 +126,7 @@ class FirstDenseBlockFunction(BlockFunction):
         dropout_keys: tf.Tensor,
         weights: tf.Tensor,
         count: tf.Tensor,
-    ) -> TrainingTotals:
+    ) -> BlockTotals:
         """Every client starts from the server's kernel, so none needs a copy of it.
 
         One product gives all their first outputs, and another the sum of their kernels' changes.
@@ -136,22 +136,22 @@ class FirstDenseBlockFunction(BlockFunction):
         products = tf.reshape(x @ kernel, [MOST_CLIENTS, -1, kernel.shape[-1]])
         message = message._replace(trainable=self._with_kernel(message.trainable))
 
-        def client(index: tf.Tensor, so_far: tuple[TrainingTotals, tf.Tensor]) -> Any:
-            totals, all_changes = so_far
+        def client(index: tf.Tensor, so_far: tuple[Any, ...]) -> Any:
+            totals, losses, all_changes = so_far
             local = self._steps.start(message, dropout_keys[index])
             local, changes = self._run_group(
                 message, at(batches, index), inputs[index], products[index], num_steps[index], local
             )
             return (
                 self._add_client(totals, message, local, weights[index]),
+                internals.with_row(losses, index, local.loss),
                 internals.with_row(all_changes, index, weights[index] * changes),
             )
 
-        start = self._no_totals(message), tf.zeros_like(products)
-        totals, changes = graphs.repeat(client, 0, count, start)
-        return totals._replace(
-            delta=self._with_kernel(totals.delta, self._change_of_kernel(x, changes))
-        )
+        start = self._no_totals(message), tf.zeros(MOST_CLIENTS), tf.zeros_like(products)
+        totals, losses, changes = graphs.repeat(client, 0, count, start)
+        delta = self._with_kernel(totals.delta, self._change_of_kernel(x, changes))
+        return BlockTotals(totals._replace(delta=delta), losses)
 
     def _run_group(
         self,
