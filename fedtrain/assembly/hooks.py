@@ -17,6 +17,7 @@ from fedtrain.engines.threads import ThreadEngine
 from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.evaluation.fine_tuning import FineTuning
 from fedtrain.hooks.client_table import ClientTable
+from fedtrain.hooks.divergence import Divergence
 from fedtrain.hooks.evaluation import Evaluation
 from fedtrain.hooks.population import LabelMix, Participation
 from fedtrain.hooks.selection import BestModel, Criterion, EarlyStopping, StopAt
@@ -59,6 +60,7 @@ def build_hooks(
         views.append(scores)
         if data.task.kind == "classification":
             hooks.append(LabelMix(data))
+    hooks.append(Divergence())
     own_hooks = [*map(_load_hook, settings.hooks), *extra_hooks]
     return [*hooks, *own_hooks, *_selection(settings, data, bool(own_hooks))], views
 
