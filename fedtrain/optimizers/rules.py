@@ -70,12 +70,13 @@ class SGD(Optimizer):
 
 @dataclasses.dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """v += g * g, then w -= rate * g / sqrt(v + epsilon)."""
+    """v += g * g, then w -= rate * g / sqrt(v + epsilon), or as in the paper, sqrt(v) + epsilon."""
 
     default_rates: ClassVar = {"client": 0.1, "server": 0.1}
 
     initial_accumulator_value: float = 0.1
     epsilon: float = 1e-7
+    epsilon_outside_root: bool = False
 
     def __post_init__(self) -> None:
         start = self.initial_accumulator_value
@@ -93,7 +94,9 @@ class Adagrad(Optimizer):
             square = gradient * gradient
             square += previous
             squares.append(square)
-            directions.append(gradient / library_of(square).sqrt(square + self.epsilon))
+            root, epsilon = library_of(square).sqrt, self.epsilon
+            scale = root(square) + epsilon if self.epsilon_outside_root else root(square + epsilon)
+            directions.append(gradient / scale)
         return {"preconditioner": squares}, _scale_and_add(directions, -learning_rate, weights)
 
 

@@ -19,6 +19,7 @@ RULES = [
     Adagrad(0.2, 1e-2),
     Adam(0.8, 0.95, 1e-3),
     Yogi(0.8, 0.95),
+    Adagrad(0, 1e-2, epsilon_outside_root=True),
 ]
 
 
@@ -93,6 +94,20 @@ def test_yogi():
         w = w - 0.1 * math.sqrt(1 - 0.95**t) / (1 - 0.8**t) * m / (np.sqrt(v) + 1e-3)
     yogi = Yogi(0.8, 0.95, initial_accumulator_value=0.05)
     np.testing.assert_allclose(five_steps(yogi.next, yogi.initialize(arrays(0))), w, atol=1e-6)
+
+
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_adagrad_with_epsilon_outside_the_root_is_the_papers(side):
+    w, v = flat(arrays(0)), 0
+    for t in range(1, 6):
+        g = flat(arrays(t))
+        v = v + g**2
+        w = w - 0.1 * g / (np.sqrt(v) + 0.01)
+    arguments = {"epsilon": 0.01, "initial_accumulator_value": 0, "epsilon_outside_root": True}
+    flags = {f"{side}_adagrad_{name}": value for name, value in arguments.items()}
+    method = method_of_keywords({f"{side}_optimizer": "adagrad", **flags})
+    rule = getattr(method, f"{side}_optimizer")
+    np.testing.assert_allclose(five_steps(rule.next, rule.initialize(arrays(0))), w, atol=1e-6)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)

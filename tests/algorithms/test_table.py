@@ -74,6 +74,7 @@ TABLE = {
     "server rmsprop": server("rmsprop", 0.03),
     "client momentum": client("sgd", 0.1, "client_sgd_momentum=0.5"),
     "client adagrad": client("adagrad", 0.1),
+    "client adagrad of the paper": client("adagrad", 0.1, "client_adagrad_epsilon_outside_root"),
     "client adam": client("adam", 0.01),
     "client yogi": client("yogi", 0.01),
     "client keras": client("adamax", 0.01, "client_adamax_epsilon=0.03"),

@@ -47,11 +47,13 @@ def test_a_round_with_no_usable_client_changes_nothing_and_a_streak_of_nan_stops
         ("--aggregator=median", "does not have it"),
         ("--dp_noise_multiplier=1", "has no seed"),
         ("--server_optimizer=flars", "it takes sgd, adagrad, adam, yogi"),
+        ("--server_optimizer=adagrad --server_adagrad_epsilon_outside_root", "does not have it"),
         ("--finetune_epochs=1", "does not run on --engine=tff"),
         ("--engine=local", "Add --engine=tff"),
     ],
 )
 def test_what_cannot_run_here_is_refused_before_anything_is_written(tmp_path, flag, reason):
-    outcome = run_cli("train", "--engine=tff", flag, f"--root_output_dir={tmp_path}", status=2)
+    flags = *flag.split(), f"--root_output_dir={tmp_path}"
+    outcome = run_cli("train", "--engine=tff", *flags, status=2)
     assert reason in outcome.stderr
     assert not any(tmp_path.iterdir())

@@ -14,6 +14,7 @@ _OPTIMIZERS = {
     "adam": ("build_adam", ("beta_1", "beta_2", "epsilon")),
     "yogi": ("build_yogi", ("beta_1", "beta_2", "epsilon", "initial_accumulator_value")),
 }
+_ALWAYS_OFF = ("nesterov", "epsilon_outside_root")  # Arguments of ours that TFF's lack.
 
 
 def build_learning_process(tff: Any, method: Method, model_fn: Any) -> Any:
@@ -40,7 +41,7 @@ def _optimizer(tff: Any, name: str, rate: float, arguments: Mapping[str, Any]) -
     renamed = {
         key.replace("accumulator", "preconditioner"): float(value)
         for key, value in arguments.items()
-        if key != "nesterov"
+        if key not in _ALWAYS_OFF
     }
     return getattr(tff.learning.optimizers, builder)(float(rate), **renamed)
 
@@ -93,5 +94,5 @@ def refuse_what_tff_lacks(method: Method) -> None:
         if name not in _OPTIMIZERS:
             refuse(f"--{side}_optimizer={name}", f"it takes {', '.join(_OPTIMIZERS)}")
         for argument, value in settings.arguments.items():
-            if argument not in _OPTIMIZERS[name][1] and (argument, value) != ("nesterov", False):
+            if argument not in _OPTIMIZERS[name][1] and (value or argument not in _ALWAYS_OFF):
                 refuse(f"--{side}_{name}_{argument}")
