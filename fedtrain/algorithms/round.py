@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Updates
+from fedtrain.algorithms.columns import apart_from
 from fedtrain.algorithms.contract import Aggregate
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.norms import checked_norm
@@ -73,7 +74,8 @@ class FederatedProcess:
         streak = self._non_finite_streak(state, results, is_finite)
         new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
         costs = self._metrics(state, clients, results, is_finite, update_norm)
-        return new, {**results.metrics, **aggregator_metrics, **costs}
+        of_model = apart_from(aggregator_metrics, results.metrics.items())
+        return new, {**of_model, **aggregator_metrics, **costs}
 
     def close(self) -> None:
         """Ends the engine's threads or actors. Threads also end with the interpreter."""

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from fedtrain.backends import metric_values
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import Examples
@@ -93,12 +94,11 @@ class PureModel(abc.ABC):
             for variable, weight in zip(self.trainable, trainable, strict=True)
         ]
 
-    def metric_results(self, metrics: Arrays) -> dict[str, Any]:
+    def metric_results(self, metrics: Arrays, only_compiled: bool = False) -> dict[str, Any]:
         """Returns the metrics of one value each, given their variables."""
+        read = metric_values.of_compiled_metrics if only_compiled else metric_values.of_all_metrics
         with keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True))):
-            results = self.model.get_metrics_result()
-        results.pop("loss", None)  # Keras's own tracker is fed by `fit` alone.
-        return {name: value for name, value in results.items() if not len(value.shape)}
+            return read(self.model)
 
     def _first_pass(self, x: Any, y: Any) -> Any:
         values = [(weight, weight.value) for weight in self.trainable]

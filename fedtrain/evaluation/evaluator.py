@@ -63,6 +63,7 @@ class Evaluator:
             tally.num_clients += len(clients)
             for scorer, batch, forward in self._forward_all(weights, clients):
                 tally.add(scorer, batch, forward)
+        tally.has_users_perplexity = self._has_users_perplexity()
         return tally.scores()
 
     def predict(self, weights: ModelWeights, x: Features) -> np.ndarray:
@@ -75,6 +76,12 @@ class Evaluator:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def _has_users_perplexity(self) -> bool:
+        from fedtrain.models import objectives, padding  # They import Keras.
+
+        is_ours = any(type(m) is objectives.Perplexity for m in padding.metrics_of(self._model))
+        return not is_ours and bool(self._scorer and "perplexity" in self._scorer.metric_names)
 
     def _load(self, weights: ModelWeights) -> None:
         weights.assign_weights_to(self._model)

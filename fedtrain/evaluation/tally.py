@@ -59,6 +59,7 @@ class Tally:
 
     def __init__(self, task: Task, loss: Any) -> None:
         self.num_clients = 0
+        self.has_users_perplexity = False  # Ours is worked out again here, more exactly.
         self._task = task
         self._loss_is_sum = getattr(loss, "reduction", None) == "sum"
         self._from_logits = bool(getattr(loss, "from_logits", False))
@@ -130,7 +131,7 @@ class Tally:
         loss, penalty = np.array([(s.loss / s.weight, s.penalty / s.weight) for s in sums]).T
         own_metrics = np.array([each.metrics for each in sums]).T
         values = {"loss": loss + penalty, **dict(zip(self._metric_names, own_metrics, strict=True))}
-        if self._task.kind == "next_token":
+        if self._task.kind == "next_token" and not self.has_users_perplexity:
             values["perplexity"] = np.exp(np.minimum(loss, 700))
         elif self._task.kind == "classification":
             sizes = [each.examples for each in sums]

@@ -116,6 +116,6 @@ class JaxScorer:
         return state, self._trace_results(state)
 
     def _trace_results(self, state: Arrays) -> list[Any]:
-        results = self._model.metric_results(state)
+        results = self._model.metric_results(state, only_compiled=True)
         self.metric_names = list(results)
         return list(results.values())

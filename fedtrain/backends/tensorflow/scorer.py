@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.backends import metric_values
 from fedtrain.backends.batching import Batch
 from fedtrain.backends.protocol import Forward, ScoringSetup
 from fedtrain.backends.tensorflow import kernels
@@ -113,12 +114,7 @@ class TensorFlowScorer:
         return [tf.identity(tf.convert_to_tensor(variable)) for variable in self._variables]
 
     def _read_results(self) -> Any:
-        results = {}
-        for metric in self._metrics.metrics:
-            value = metric.result()
-            results.update(value if isinstance(value, dict) else {metric.name: value})
-        # A metric with a value for each class has no place in one column.
-        scalars = {name: value for name, value in results.items() if value.shape.rank == 0}
+        scalars = metric_values.of_compiled_metrics(self._model)
         self.metric_names = list(scalars)
         return tf.convert_to_tensor([tf.cast(v, tf.float64) for v in scalars.values()], tf.float64)
 

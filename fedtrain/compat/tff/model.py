@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from fedtrain.algorithms.columns import as_columns
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.tensorflow.internals import call_unchecked
 from fedtrain.core.errors import UsageError
@@ -80,11 +81,12 @@ class _Traced:
             tf.TensorSpec([], "int64"),
         )
         self.step = tf.function(self._step).get_concrete_function(*self.batch_spec)
+        self.metrics = as_columns((m.name, m) for m in model.compiled_metrics.metrics)
         self.finalizers = {
-            metric.name: tf.function(_finalizer(metric)).get_concrete_function(
+            name: tf.function(_finalizer(metric)).get_concrete_function(
                 [tf.TensorSpec(v.shape, v.dtype) for v in metric.variables]
             )
-            for metric in model.compiled_metrics.metrics
+            for name, metric in self.metrics.items()
         }
 
     def _step(self, x: Any, y: Any, seed: Any) -> tuple[Any, Any]:
@@ -159,8 +161,8 @@ class _Model(tff.learning.models.VariableModel):
         self._trainable = [variables.copy(v) for v in traced.model.trainable_weights]
         self._non_trainable = [variables.copy(v) for v in traced.model.non_trainable_weights]
         self._metrics = collections.OrderedDict(
-            (metric.name, [variables.copy(v) for v in metric.variables])
-            for metric in traced.model.compiled_metrics.metrics
+            (name, [variables.copy(v) for v in metric.variables])
+            for name, metric in traced.metrics.items()
         )
         self._loss_sum = tf.Variable(0.0, trainable=False)
         self._num_examples = tf.Variable(0, dtype=tf.int64, trainable=False)

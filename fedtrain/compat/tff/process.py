@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.columns import apart_from
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import count_non_finite_round
 from fedtrain.algorithms.sampling import Cohort
@@ -116,7 +117,9 @@ class TffProcess:
         }
 
     def _finish(self, state: ServerState, output: Any) -> tuple[ServerState, dict[str, Any]]:
-        metrics = dict(_leaves(output.metrics))
+        parts = dict(output.metrics)
+        of_model, others = _leaves(parts.pop("client_work")), dict(_leaves(parts))
+        metrics = {**apart_from(others, of_model), **others}
         new = self._take_from(output.state, state)
         trainable = output.state.global_model_weights.trainable
         if metrics["update_non_finite"] or not all(np.isfinite(w).all() for w in trainable):
