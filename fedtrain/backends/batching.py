@@ -1,7 +1,9 @@
 """Which examples go into which batch, in training and in evaluation, on every backend."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,21 @@ from fedtrain.data.clients import (
     map_examples,
     take_rows,
 )
+
+# Padding saves compiling code for another shape. For large examples it must not fill the memory.
+MOST_PADDING_BYTES = 32 << 20
+
+
+def rows_of_padding(examples: Any) -> int:
+    """Returns how many rows like these may be spent on padding: a power of two, at least 1."""
+    sizes: list[int] = []
+    map_examples(lambda array: sizes.append(array.itemsize * math.prod(array.shape[1:])), examples)
+    return 1 << (max(MOST_PADDING_BYTES // max(sum(sizes), 1), 1).bit_length() - 1)
+
+
+def padded_rows(examples: Any, rows: int, wanted: int) -> int:
+    """Returns `wanted`, or where the padding would be too large, a round number nearer `rows`."""
+    return min(wanted, rows + -rows % rows_of_padding(examples))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +78,8 @@ class ClientBatches:
 
     @property
     def blank_example(self) -> Examples:
-        return map_examples(lambda array: np.zeros_like(array[:1]), self.examples)
+        # Unlike `zeros_like`, this takes no memory until it is read.
+        return map_examples(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), self.examples)
 
 
 @dataclasses.dataclass(frozen=True)

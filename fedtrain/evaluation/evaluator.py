@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedtrain.evaluation.tally import Scores, Tally
 from fedtrain.models import keras_internals
 from fedtrain.models.building import build_model
 
+_MAX_INPUTS_PER_BATCH = 2**25
 _MAX_OUTPUTS_PER_BATCH = 2**22
 
 
@@ -115,8 +117,10 @@ class Evaluator:
 
 
 def _batch_size(model: Any, task: Task) -> int:
-    """Large for dense models; smaller where an example's activations are many."""
+    """Large for dense models; smaller where an example's inputs or activations are many."""
     positions = int(np.prod(task.input_shape)) if task.kind == "next_token" else 1
     has_convolutions = any(len(weight.shape) > 2 for weight in model.weights)
     size = 128 if has_convolutions or positions > 1 else 1024
+    shapes = task.input_shape.values() if isinstance(task.input_shape, dict) else [task.input_shape]
+    size = min(size, _MAX_INPUTS_PER_BATCH // max(sum(map(math.prod, shapes)), 1))
     return max(1, min(size, _MAX_OUTPUTS_PER_BATCH // (positions * task.num_outputs)))

@@ -1,5 +1,6 @@
 """Checks a user's model against the task before round 1, and compiles it if its author did not."""
 
+import math
 import re
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedtrain.models import keras_internals, objectives
 from fedtrain.models.objectives import ops
 
 _PROBE_SIZE = 7  # Unlike any likely number of classes, so that nothing broadcasts by accident.
+_MOST_INPUTS = 2**20  # Of one example. Larger ones are probed two at a time, to spare the memory.
 _SQUASHING = ("softmax", "sigmoid")
 
 
@@ -42,22 +44,24 @@ def fit_to_task(model: Any, task: Task, label: str) -> None:
 def _probe_batch(task: Task) -> tuple[Any, Any]:
     """Makes up a batch of the task's shapes, so that a model can be built without the data."""
     rng = np.random.default_rng(0)
+    shapes: Any = task.input_shape
+    dtypes: Any = task.input_dtype
+    num_inputs = sum(map(math.prod, shapes.values() if isinstance(shapes, dict) else [shapes]))
+    rows = _PROBE_SIZE if num_inputs <= _MOST_INPUTS else 2
 
     def made_up(shape: tuple[int, ...], dtype: str) -> Any:
-        size = (_PROBE_SIZE, *shape)
+        size = (rows, *shape)
         if np.issubdtype(dtype, np.floating):
             return _tensor(rng.normal(scale=3, size=size).astype(dtype))
         return _tensor(np.ones(size, dtype))
 
-    shapes: Any = task.input_shape
-    dtypes: Any = task.input_dtype
     if isinstance(shapes, dict):
         x = {name: made_up(shape, dtypes[name]) for name, shape in shapes.items()}
     else:
         x = made_up(shapes, dtypes)
     if task.kind in ("classification", "next_token"):
         return x, made_up(shapes if task.kind == "next_token" else (), "int32")
-    return x, _tensor(np.ones((_PROBE_SIZE, task.num_outputs), np.float32))
+    return x, _tensor(np.ones((rows, task.num_outputs), np.float32))
 
 
 def _tensor(array: np.ndarray) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.batching import ClientBatches, padded_rows
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.jax.programs import round_up
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
@@ -33,7 +33,8 @@ class BatchSizes(NamedTuple):
     @classmethod
     def padded(cls, client: ClientBatches, usual: int) -> "BatchSizes":
         largest = max(client.sizes)
-        return cls(usual if largest <= usual else round_up(largest), are_padded=True)
+        wanted = usual if largest <= usual else round_up(largest)
+        return cls(padded_rows(client.examples, largest, wanted), are_padded=True)
 
 
 class ClientData(NamedTuple):
@@ -53,6 +54,7 @@ class ClientData(NamedTuple):
         row_bytes = sum(array[:1].nbytes for array in jax.tree.leaves(clients[0].examples))
         most_rows = max(len(client.examples[1]) for client in clients)
         capacity = round_up(most_rows, _SMALL_BYTES // max(row_bytes, 64))
+        capacity = padded_rows(clients[0].examples, most_rows, capacity)
         # The number of steps follows the capacity, so that the two give few shapes between them.
         most_steps = max(len(client.sizes) for client in clients)
         epochs = max(-(-len(client.order) // len(client.examples[1])) for client in clients)

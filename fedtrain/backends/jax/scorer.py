@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedtrain.backends.batching import Batch
+from fedtrain.backends.batching import Batch, padded_rows
 from fedtrain.backends.jax import logits
 from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
 from fedtrain.backends.jax.programs import Programs, round_up
@@ -77,7 +77,8 @@ class JaxScorer:
                 yield *piece, None
 
     def _padded(self, arrays: Any, size: int) -> Any:
-        full = min(round_up(int(size), _FEWEST_ROWS), self._setup.batch_size)
+        wanted = min(round_up(int(size), _FEWEST_ROWS), self._setup.batch_size)
+        full = padded_rows(arrays, int(size), wanted)
         return arrays if full == size else take_rows(arrays, np.minimum(np.arange(full), size - 1))
 
     def _trace_forward(self, trainable: Arrays, state: ModelState, x: Any, y: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.batching import ClientBatches, rows_of_padding
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage, add_scaled
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
-from fedtrain.data.clients import join_rows, map_examples
+from fedtrain.data.clients import Examples, join_rows, map_examples
 from fedtrain.models.building import KERAS_LOCK
 
 # XLA compiles once for each shape, so a call is given one of these numbers of batches, and skips
@@ -67,17 +67,21 @@ class BlockFunction:
     """Trains a block's clients one after another. Any number of threads may call it at once.
 
     Sizes are values, not shapes, so uneven clients cause no new trace. Where XLA is used, a short
-    batch is padded if the model allows it, and otherwise runs at its true size outside XLA.
+    batch is padded if the model allows it and its examples are not huge, and otherwise runs at its
+    true size outside XLA.
     """
 
-    def __init__(self, steps: LocalSteps) -> None:
+    def __init__(self, steps: LocalSteps, examples: Examples) -> None:
         self._steps = steps
         model, size = steps.model.model, steps.setup.local.batch_size
         uses_xla = xla_rule.uses_xla(model, size)
-        self._pads = uses_xla and xla_rule.ignores_masked_rows(model)
+        self._spare_batches = rows_of_padding(examples) // abs(size)
+        self._pads = uses_xla and self._spare_batches > 0 and xla_rule.ignores_masked_rows(model)
         self._xla_sizes = range(1 if self._pads else size, size + 1) if uses_xla else range(0)
         self._convolves = xla_rule.convolves(model)
-        self._lengths = _STEPS_PER_CALL_WITH_CONVOLUTIONS if self._convolves else _STEPS_PER_CALL
+        lengths = _STEPS_PER_CALL_WITH_CONVOLUTIONS if self._convolves else _STEPS_PER_CALL
+        longest = 1 << (max(self._spare_batches, 1).bit_length() - 1)
+        self._lengths = tuple(sorted({min(length, longest) for length in lengths}))
         self._functions: dict[Callable[..., Any], graphs.Function] = {}
 
     def __call__(

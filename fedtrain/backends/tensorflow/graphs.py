@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.backends.batching import MOST_PADDING_BYTES
 from fedtrain.backends.tensorflow import internals
 from fedtrain.core.state import Arrays
 
@@ -71,6 +73,9 @@ def xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
 def pad_rows(tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """Pads an axis to 4, 8, ..., 32, 40, 48, ..., so that XLA meets few shapes and few zeros."""
     if internals.is_in_xla():  # The shape is fixed already.
+        return tensor
+    row = [length or 1 for i, length in enumerate(tensor.shape) if i != axis]
+    if math.prod(row) * tensor.dtype.size > MOST_PADDING_BYTES // 4:  # Compiling is the less dear.
         return tensor
     size = tf.shape(tensor)[axis]
     doublings = tf.reduce_sum(tf.cast(size > 32 << np.arange(26, dtype=np.int32), tf.int32))

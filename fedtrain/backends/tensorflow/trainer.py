@@ -105,8 +105,10 @@ class TensorFlowTrainer(Trainer):
         key = options, clients[0].layout
         with KERAS_LOCK:
             if key not in self._functions:
-                steps = LocalSteps(self._model_for(clients[0].examples), self.setup, options)
-                self._functions[key] = FirstDenseBlockFunction.find(steps) or BlockFunction(steps)
+                examples = clients[0].examples
+                steps = LocalSteps(self._model_for(examples), self.setup, options)
+                special = FirstDenseBlockFunction.find(steps, examples)
+                self._functions[key] = special or BlockFunction(steps, examples)
         totals, losses = self._functions[key](message, clients, weights)
         delta, gradients, norms, statistics, metrics = totals
         moved = dict(zip(statistics, _views(statistics.values()), strict=True))

@@ -31,6 +31,7 @@ from fedtrain.backends.tensorflow.block import (
     round_up,
 )
 from fedtrain.core.state import Arrays
+from fedtrain.data.clients import Examples
 from fedtrain.models import keras_internals
 
 _MOST_ROWS = 64  # In a group of steps. `X @ X.T` grows with its square.
@@ -41,8 +42,10 @@ _FIXED_LAYERS = (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Rescal
 class FirstDenseBlockFunction(BlockFunction):
     """Gives what a `BlockFunction` does, within rounding. Use `find`."""
 
-    def __init__(self, steps: LocalSteps, before: list[Any], layer: Any) -> None:
-        super().__init__(steps)
+    def __init__(
+        self, steps: LocalSteps, examples: Examples, before: list[Any], layer: Any
+    ) -> None:
+        super().__init__(steps, examples)
         self._before, self._layer = before, layer
         size, trainable = steps.setup.local.batch_size, steps.model.trainable
         self._group_length = 1 << (_MOST_ROWS // size).bit_length() - 1
@@ -55,7 +58,7 @@ class FirstDenseBlockFunction(BlockFunction):
         self._offset_steps = dataclasses.replace(steps, model=model)
 
     @classmethod
-    def find(cls, steps: LocalSteps) -> "FirstDenseBlockFunction | None":
+    def find(cls, steps: LocalSteps, examples: Examples) -> "FirstDenseBlockFunction | None":
         """Returns None unless the method is exact and faster."""
         model, size = steps.model.model, steps.setup.local.batch_size
         if not steps.is_plain_sgd or not xla_rule.uses_xla(model, size):
@@ -74,13 +77,14 @@ class FirstDenseBlockFunction(BlockFunction):
             and not (layer.kernel.regularizer or layer.kernel.constraint)
             and not _is_an_argument(layer.kernel, model)
         )
-        return cls(steps, chain[:first], layer) if applies else None
+        return cls(steps, examples, chain[:first], layer) if applies else None
 
     def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
         are_many_and_small = (
             MOST_CLIENTS // 2 <= len(data.weights) <= MOST_CLIENTS
             and data.num_xla_steps.sum() == data.client_starts[-1]
             and data.num_xla_steps.max() <= self._group_length
+            and MOST_CLIENTS * self._group_length <= self._spare_batches
         )
         return self._train_small_clients if are_many_and_small else self._train_block
 
