@@ -25,7 +25,7 @@ _PUBLIC_NAMES = {
     "run": "fedtrain.assembly.run",
     "sample_cohort": "fedtrain.algorithms.sampling",
     "traceable": "fedtrain.algorithms.contract",
-    "train": "fedtrain.assembly.training",
+    "train": "fedtrain.cli.binaries",
     "train_from_flags": "fedtrain.cli.binaries",
 }
 _PUBLIC_MODULES = ("checkpoint_utils", "optimizers", "training_loops")

@@ -32,12 +32,16 @@ from fedtrain.data.settings import DataSettings
 from fedtrain.engines.settings import EngineSettings
 from fedtrain.hooks.settings import HookSettings
 from fedtrain.models import keras_optimizer
+from fedtrain.models.arguments import is_model_flag
 from fedtrain.models.catalog import BUILT_IN
 from fedtrain.optimizers.catalog import is_argument_flag
 from fedtrain.storage.folder import RunFolder, open_folder
 
 # These speak for one job, so `resume` and config.flags do not repeat them.
 ONE_JOB_FLAGS = ("allow_config_change", "allow_fresh_start", "max_wall_secs")
+# The key, among a run's settings, of the `--model_<argument>` flags that were not left out.
+MODEL_FLAGS_GIVEN = "_model_flags_given"
+ESCAPED = "escaped_flag"  # Sets another flag, from JSON.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,7 @@ class RunSettings:
     model: str | None = setting(
         None,
         f"{', '.join(BUILT_IN)}, a .keras file, or file.py:function. Default: 2nn; for text, an "
-        "LSTM; for tags, linear.",
+        "LSTM; for tags, linear. The function's keyword arguments are flags, as in --model_width.",
         on_change=OnChange.NEEDS_NEW_RUN,
     )
     total_rounds: int = setting(
@@ -99,6 +103,7 @@ class Config:
     warm_start: WarmStartSettings
     backend: BackendSettings
     engine: EngineSettings
+    model_flags: Mapping[str, Any]  # As they were given: only the model's code has their types.
 
     @classmethod
     def from_flags(cls, *layers: Mapping[str, Any], algorithm: FedAvg | None = None) -> "Config":
@@ -113,6 +118,7 @@ class Config:
             warm_start=build(WarmStartSettings, values),
             backend=build(BackendSettings, values),
             engine=build(EngineSettings, values),
+            model_flags={name: value for name, value in values.items() if is_model_flag(name)},
         )
 
     def __post_init__(self) -> None:
@@ -191,6 +197,8 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 arguments.update(entry.partition("=")[::2] for entry in OPTIONS[name].parse(value))
             elif name in FLAG_NAMES:
                 values[FLAG_NAMES[name]] = value
+            elif is_model_flag(name):
+                values[name] = value
             elif is_argument_flag(name):
                 arguments[name] = "none" if value is None else text_of(value)
             else:
@@ -215,7 +223,13 @@ def with_later_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def repeatable(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a checkpoint's settings that are flags of a later job too."""
-    return {n: value for n, value in saved.items() if n in OPTIONS and n not in ONE_JOB_FLAGS}
+    names = {*OPTIONS, *saved.get(MODEL_FLAGS_GIVEN, ())} - {*ONE_JOB_FLAGS}
+    return {name: value for name, value in saved.items() if name in names}
+
+
+def is_open_ended(name: str) -> bool:
+    """Whether a flag is an argument of an optimizer or of the model, which no class declares."""
+    return is_argument_flag(name) or is_model_flag(name)
 
 
 def _as_saved(value: Any) -> Any:

@@ -4,13 +4,16 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedtrain.algorithms.round import FederatedProcess
+from fedtrain.assembly import own_flags
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.compat import saved_models
 from fedtrain.compat.tff import support
+from fedtrain.core.arguments import arguments_of, plain
 from fedtrain.core.errors import UsageError
-from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
+from fedtrain.core.settings import OnChange, build, checked_keywords, options_of, takes_flags
 from fedtrain.loop import rounds
 from fedtrain.loop.hook_protocol import Hook
 from fedtrain.loop.views import View
@@ -78,7 +81,7 @@ def run(
         None if output_dir is None else open_folder(output_dir),
         settings,
         hooks=hooks,
-        config=config or {},
+        config=config if config and "model" in config else _settings_of(process, config or {}),
         assets=assets,
         environment=environment,
         views=views,
@@ -86,3 +89,30 @@ def run(
         started_at=started_at,
         read_foreign=saved_models.read_checkpoint,
     )
+
+
+def _settings_of(process: Any, given: changes.Config) -> changes.Config:
+    """Returns what can be known of a run that no flags of ours describe."""
+    if not isinstance(process, FederatedProcess):
+        settings = announced("process", process)
+    else:
+        method = process.method
+        values = {**method.flags(), "seed": process.seed, "num_clients": process.population_size}
+        del values["clients_per_round"]  # The caller draws the cohorts.
+        settings = {name: (plain(value), OnChange.ANNOUNCED) for name, value in values.items()}
+        settings |= announced("client_optimizer", method.client_optimizer)
+        settings |= announced("server_optimizer", method.server_optimizer)
+        if is_own_algorithm(method.algorithm):
+            settings |= announced("algorithm", method.algorithm, every_attribute=True)
+    settings |= given
+    return {**settings, **own_flags.to_check({*settings, "model"})}
+
+
+def is_own_algorithm(algorithm: Any) -> bool:
+    return not type(algorithm).__module__.startswith("fedtrain.")
+
+
+def announced(name: str, instance: Any, every_attribute: bool = False) -> dict[str, Any]:
+    """Returns an object's arguments as settings, named like `algorithm.strength`."""
+    found = arguments_of(instance, every_attribute=every_attribute)
+    return {f"{name}.{key}": (value, OnChange.ANNOUNCED) for key, value in found.items()}

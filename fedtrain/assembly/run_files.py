@@ -1,6 +1,7 @@
 """A run's settings on the console and in its folder, and its final model."""
 
 import io
+import json
 import logging
 import math
 import shlex
@@ -12,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
-from fedtrain.assembly.config import Config, repeatable
+from fedtrain.assembly import own_flags
+from fedtrain.assembly.config import ESCAPED, OPTIONS, Config, repeatable
 from fedtrain.assembly.process import FROM_PYTHON
+from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
+from fedtrain.models.arguments import is_model_flag
 from fedtrain.storage.folder import RunFolder
 
 MODEL_FILE = "model.keras"
@@ -34,17 +38,21 @@ _SHOWN_ELSEWHERE = ("root_output_dir", "exp_name", "data", "model", OPTIMIZER_AR
 _log = logging.getLogger(__name__)
 
 
-def describe_settings(config: Config, given: Mapping[str, Any], model: Any) -> str:
+def describe_settings(
+    config: Config, given: Mapping[str, Any], settings: changes.Config, model: Any
+) -> str:
     """Returns the lines that open a run: the model, the main settings, and all that were given."""
     values, defaults = config.values(), Config.from_flags().values()
     changed = [name for name in given if values.get(name) != defaults.get(name)]
-    shown = dict.fromkeys([*_ALWAYS_SHOWN, *changed])
+    others = [*config.model_flags, *settings.get(own_flags.TEXTS, [()])[0]]
+    values |= {name: settings[name][0] for name in others}
+    shown = dict.fromkeys([*_ALWAYS_SHOWN, *changed, *others])
     entries = [
         f"{name}={shlex.quote(text_of(values[name]))}"
         for name in shown
         if name not in _SHOWN_ELSEWHERE
     ]
-    settings = textwrap.fill(
+    lines = textwrap.fill(
         " ".join(["Settings:", *entries, *values[OPTIMIZER_ARGUMENTS]]),
         width=100,
         subsequent_indent="  ",
@@ -56,7 +64,7 @@ def describe_settings(config: Config, given: Mapping[str, Any], model: Any) -> s
         for weights in (model.trainable_weights, model.non_trainable_weights)
     )
     size = f"{trainable + fixed:,} parameters" + (f" ({trainable:,} trainable)" if fixed else "")
-    return f"Model: {config.run.model}, with {size}.\n{settings}\nRun folder: {config.folder}"
+    return f"Model: {config.run.model}, with {size}.\n{lines}\nRun folder: {config.folder}"
 
 
 class SettingsFiles(View):
@@ -66,7 +74,7 @@ class SettingsFiles(View):
         if folder is None:
             return
         files = {
-            "hparams.csv": _table(checkpoint.config),
+            "hparams.csv": _table(checkpoint.settings),
             "config.flags": _flags(checkpoint.config),
         }
         for name, text in files.items():
@@ -85,12 +93,29 @@ def _table(settings: dict[str, Any]) -> str:
     return "".join(map(csv_line, [("name", "value"), *_texts(settings).items()]))
 
 
-def _flags(settings: dict[str, Any]) -> str:
-    return "".join(
-        f"{'# ' if text.startswith(FROM_PYTHON) else ''}--{name}={text}\n"
-        for name, text in _texts(repeatable(settings)).items()
-        if text or name == "checkpoint_prefix"
-    )
+def _flags(config: dict[str, Any]) -> str:
+    """Returns a flagfile for `fedtrain train` and, if a binary made the run, for that too."""
+    lines = {
+        name: [("# " if text.startswith(FROM_PYTHON) else "") + _flag(name, text)]
+        for name, text in _texts(repeatable(config)).items()
+        if text or name not in OPTIONS or OPTIONS[name].default
+    }
+    unknown = [name for name in lines if is_model_flag(name) and FROM_PYTHON in config["model"]]
+    for key, texts in config.get(own_flags.TEXTS, {}).items():
+        name = key.removeprefix(own_flags.PREFIX)
+        # Where a binary has a flag of one of our older names, it takes none of our flags.
+        if texts and (name not in OPTIONS or OPTIONS[name].added_later):
+            lines[name] = [_flag(name, text) for text in texts]
+            unknown.append(name)
+    last = [f"--undefok={','.join(unknown)}"] if unknown else []
+    return "".join(f"{line}\n" for each in (*lines.values(), last) for line in each)
+
+
+def _flag(name: str, text: str) -> str:
+    """absl reads a flagfile line by line, and strips each."""
+    if text.isprintable() and text == text.rstrip():
+        return f"--{name}={text}"
+    return f"--{ESCAPED}={name}={json.dumps(text)}"
 
 
 class FinalModel(View):

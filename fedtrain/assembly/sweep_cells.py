@@ -7,10 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, unknown_flag
+from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, is_open_ended, unknown_flag
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
-from fedtrain.optimizers.catalog import is_argument_flag
 from fedtrain.report.comparison import INCIDENTAL
 from fedtrain.storage.folder import RunFolder, open_folder
 from fedtrain.sweep import grid
@@ -102,7 +101,7 @@ def _checked_axis(text: str) -> grid.Axis:
     for name in names:
         if name in ("root_output_dir", "exp_name"):
             raise UsageError(f"--grid cannot vary --{name}: the sweep names each cell's folder.")
-        if name not in OPTIONS and not is_argument_flag(name):
+        if name not in OPTIONS and not is_open_ended(name):
             raise UsageError(f"--grid={text}: {unknown_flag(name, OPTIONS)}")
     return grid.Axis(names, axis.steps)
 

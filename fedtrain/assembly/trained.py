@@ -22,6 +22,7 @@ from fedtrain.data.clients import Task
 from fedtrain.data.settings import DataSettings
 from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.hooks.selection import best_model
+from fedtrain.models import arguments
 from fedtrain.models.building import build_model, weights_of
 from fedtrain.models.model_fn import ModelFn, layers_fingerprint
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
@@ -116,6 +117,9 @@ class TrainedModel:
                 reference = self._copy_of_final_model(Path(scratch))
             model_fn = ModelFn(reference, self.task)
             self.start_backend()
+            defaults = model_fn.defaults()
+            recorded = {flag: self.settings[flag] for flag in defaults if flag in self.settings}
+            model_fn = ModelFn(reference, self.task, arguments.parse(recorded, defaults, reference))
             model = build_model(model_fn, self.settings["seed"])
         self._check_is_same(model)
         self.weights.assign_weights_to(model)

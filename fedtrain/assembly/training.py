@@ -16,27 +16,27 @@ from fedtrain.algorithms import baselines
 from fedtrain.algorithms.catalog import as_algorithm, load_algorithm
 from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.assembly import process
-from fedtrain.assembly.config import OPTIONS, Config, merge
+from fedtrain.assembly import own_flags, process
+from fedtrain.assembly.config import MODEL_FLAGS_GIVEN, Config
 from fedtrain.assembly.hooks import build_hooks
-from fedtrain.assembly.run import run
+from fedtrain.assembly.run import announced, is_own_algorithm, run
 from fedtrain.assembly.run_files import MODEL_FILE, FinalModel, SettingsFiles, describe_settings
 from fedtrain.assembly.warm_start import WarmStart
 from fedtrain.backends.protocol import Backend
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import ForeignCheckpointError, IncompatibleCheckpointError
+from fedtrain.checkpoint.settings import WarmStartSettings
 from fedtrain.compat.tff.process import build_tff_process
-from fedtrain.core.console import logging_to_console
+from fedtrain.core.arguments import plain
 from fedtrain.core.errors import UsageError
-from fedtrain.core.settings import OnChange, takes_flags, values_of
-from fedtrain.core.state import ServerState
+from fedtrain.core.settings import OnChange, options_of, values_of
 from fedtrain.data.clients import FederatedData
 from fedtrain.data.loading import load_data
 from fedtrain.engines.ray.engine import RayEngine
 from fedtrain.hooks.progress import Progress
 from fedtrain.loop.hook_protocol import Hook
-from fedtrain.models import catalog
+from fedtrain.models import arguments, catalog
 from fedtrain.models.building import build_model
 from fedtrain.models.model_fn import ModelFn, layers_fingerprint
 
@@ -59,56 +59,23 @@ class Objects:
     algorithm: Any = None
 
 
-@takes_flags(OPTIONS)
-def train(**settings: Any) -> ServerState:
-    """Does what `fedtrain train` does, resuming included, and returns the last state.
-
-    Args:
-      **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
-        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance; `hooks` a list of hooks;
-        and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
-        arrays. Without `backend`, a Keras that is already on JAX decides.
-
-    Example:
-      >>> state = fedtrain.train(data="digits", model="linear", total_rounds=3, exp_name="first")
-      >>> state.round_num
-      3
-    """
-    objects: dict[str, Any] = {}
-    for name in ("model", "algorithm", "data", "test_data"):
-        value = settings.get(name)
-        if value is not None and not isinstance(value, str | os.PathLike):
-            objects[name], settings[name] = value, process.FROM_PYTHON
-    if "model" in objects:
-        settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
-    if "algorithm" in objects:
-        settings["algorithm"] = process.reference_to(objects["algorithm"])
-    hooks = settings.get("hooks") or ()
-    if callable(hooks):
-        raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
-    if not isinstance(hooks, str):
-        objects["hooks"] = [hook for hook in hooks if not isinstance(hook, str)] or None
-        settings["hooks"] = [hook for hook in hooks if isinstance(hook, str)]
-    logger = logging.getLogger("fedtrain")
-    is_configured = logger.level or logger.isEnabledFor(logging.INFO)
-    with contextlib.nullcontext() if is_configured else logging_to_console():
-        return run_training(merge(process.python_defaults(), settings), Objects(**objects))
-
-
 def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> Any:
     """Trains with the flags in `given`, from the run's newest checkpoint. Returns the state."""
     started_at, objects = time.monotonic(), objects or Objects()
-    config, data, settings, source = _prepare(given, objects)
+    folder = Config.from_flags(given).folder  # Before any code of the user's can change directory.
+    config, data, settings, saved, source = _prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
     cohort_fn(1)
-    model_fn = ModelFn(objects.model or str(config.run.model), data.task)
+    model_fn = ModelFn(objects.model or settings["model"][0], data.task)
 
     backend = process.start_backend(config.backend, config.engine)
+    model_fn = _with_arguments(model_fn, config, settings, saved)
+    settings |= own_flags.to_check(settings, saved)
     model = build_model(model_fn, seed)
     if config.run.model not in catalog.BUILT_IN:
         settings["model_fingerprint"] = (layers_fingerprint(model), OnChange.NEEDS_NEW_RUN)
-    _log.info("%s", describe_settings(config, given, model))
+    _log.info("%s", describe_settings(config, given, settings, model))
     hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or ())
     with contextlib.ExitStack() as stack:
         built, client_datasets_fn = _process(config, backend, data, model_fn, cohort_fn, stack)
@@ -116,7 +83,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
             built,
             client_datasets_fn,
             config.run.total_rounds,
-            config.folder,
+            folder,
             hooks=hooks,
             config=settings,
             assets=dict(data.assets),
@@ -130,8 +97,8 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
 
 def _prepare(
     given: Mapping[str, Any], objects: Objects
-) -> tuple[Config, FederatedData, dict[str, Any], WarmStart | None]:
-    """Returns the whole config, the data, the settings to check on resume, and any warm start.
+) -> tuple[Config, FederatedData, dict[str, Any], dict[str, Any], WarmStart | None]:
+    """Returns the whole config, the data, the settings now and as saved, and any warm start.
 
     The flags alone say where the run is. A warm start and the data then give further defaults.
     """
@@ -155,9 +122,40 @@ def _prepare(
     }
     if from_python := [name for name, value in vars(objects).items() if value is not None]:
         settings["from_python"] = (from_python, OnChange.FREE)
+    if is_own_algorithm(config.method.algorithm):
+        settings |= announced("algorithm", config.method.algorithm, every_attribute=True)
     if saved:
         _check_settings(saved, settings, config.checkpoints.allow_config_change)
-    return config, data, settings, source
+        settings |= _origin(saved, settings)
+    return config, data, settings, saved.config if saved else {}, source
+
+
+def _with_arguments(
+    model_fn: ModelFn, config: Config, settings: dict[str, Any], saved: Mapping[str, Any]
+) -> ModelFn:
+    """Gives the model its `--model_<argument>` flags, and adds all of them to `settings`."""
+    defaults = model_fn.defaults()
+    given = arguments.parse(config.model_flags, defaults, str(config.run.model))
+    for flag, default in defaults.items():
+        # A default that was edited in the code is no flag that could be taken back.
+        is_flag = flag in given or flag in saved.get(MODEL_FLAGS_GIVEN, ())
+        on_change = OnChange.NEEDS_CONSENT if is_flag else OnChange.ANNOUNCED
+        settings[flag] = (plain(given.get(flag, default)), on_change, plain(default))
+    settings[MODEL_FLAGS_GIVEN] = (list(given), OnChange.FREE)
+    return dataclasses.replace(model_fn, arguments=given)
+
+
+def _origin(saved: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that has begun keeps the record of what it began from."""
+    now, then = settings["init_from"][0], saved.config.get("init_from")
+    if now and now != then:
+        _log.warning(
+            "--init_from=%s is ignored, because this run has already begun, from %s. To begin "
+            "from it, choose another --exp_name.",
+            *(now, then or "new weights"),
+        )
+    names = [name for name in options_of(WarmStartSettings) if name in saved.config]
+    return {name: (saved.config[name], OnChange.FREE) for name in names}
 
 
 def _own_algorithm(config: Config, objects: Objects) -> FedAvg | None:

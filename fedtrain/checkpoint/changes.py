@@ -1,13 +1,15 @@
 """Decides whether a sound checkpoint belongs to the run that is being started."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
+from fedtrain.checkpoint import manifest
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import IncompatibleCheckpointError
-from fedtrain.core import nest
+from fedtrain.core import nest, ties
 from fedtrain.core.messages import as_list
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
@@ -23,8 +25,10 @@ _NEW_RUN_ADVICE = (
 _logger = logging.getLogger(__name__)
 
 
-def check_settings(saved: Checkpoint, config: Config, allow_change: bool) -> list[str]:
-    """Raises unless the run may go on with these settings. Returns the changes to record."""
+def check_settings(
+    saved: Checkpoint, config: Config, allow_change: bool
+) -> dict[OnChange, list[str]]:
+    """Raises unless the run may go on with these settings. Returns the changes, by kind."""
     changes: dict[OnChange, list[str]] = {kind: [] for kind in OnChange}
     for name, (value, on_change, *default) in config.items():
         before = saved.config.get(name, default[0] if default else value)
@@ -42,7 +46,7 @@ def check_settings(saved: Checkpoint, config: Config, allow_change: bool) -> lis
             f"{as_list(changes[OnChange.NEEDS_CONSENT])}\nNothing was changed. Add "
             "--allow_config_change to go on with the new ones, or choose another --exp_name."
         )
-    return changes[OnChange.NEEDS_CONSENT]
+    return changes
 
 
 def check_layout(saved: Checkpoint, wanted: Mapping[str, str], under: str = "") -> None:
@@ -64,27 +68,34 @@ def continue_from(
     saved: Checkpoint, fresh: Checkpoint, config: Config, allow_change: bool
 ) -> Checkpoint:
     """Returns `saved` as this job carries it on. `fresh` is how the job would otherwise begin."""
-    changes = check_settings(saved, config, allow_change)
+    by_kind = check_settings(saved, config, allow_change)
+    changes = by_kind[OnChange.NEEDS_CONSENT] + by_kind[OnChange.ANNOUNCED]
     # A momentum or an aggregator that the user has chosen to change may need other state.
-    only_model = bool(changes) and isinstance(fresh.state, ServerState)
+    only_model = bool(by_kind[OnChange.NEEDS_CONSENT]) and isinstance(fresh.state, ServerState)
     check_layout(saved, fresh.initial_layout or {}, under="model/" if only_model else "")
     if fresh.total_rounds is not None and saved.round_num > fresh.total_rounds:
         raise IncompatibleCheckpointError(
             f"{saved.path} is already past --total_rounds={fresh.total_rounds}. Ask for "
             f"{saved.round_num} rounds or more, or choose another --exp_name."
         )
+    state = nest.restore(saved.state, fresh.state, convert_leaves=saved.initial_layout is None)
     resumed = dataclasses.replace(
         saved,
-        state=nest.restore(saved.state, fresh.state, convert_leaves=saved.initial_layout is None),
+        state=state if isinstance(state, ServerState) else ties.like(saved.state, state),
+        run_id=saved.run_id or _id_of_an_older_run(saved),
         total_rounds=fresh.total_rounds,
-        config=fresh.config or saved.config,
+        # A program that carries on a run of `fedtrain train` knows less than that did.
+        config=fresh.config if "model" in fresh.config else saved.config | fresh.config,
         assets=fresh.assets if saved.assets is None else saved.assets,
         environment=fresh.environment,
         initial_layout=fresh.initial_layout,
     )
     if resumed.finished and changes:
-        _logger.warning("The run is over, so the changed settings have no effect.")
-        return dataclasses.replace(resumed, config=saved.config)
+        _logger.warning(
+            "The run is over, so the changed settings have no effect: %s.", "; ".join(changes)
+        )
+        length = {"total_rounds": fresh.total_rounds} if "total_rounds" in saved.config else {}
+        return dataclasses.replace(resumed, config=saved.config | length)
     if resumed.finished:
         return resumed
     if only_model:
@@ -101,6 +112,12 @@ def continue_from(
         _logger.warning("The last bits may differ from an unbroken run's: %s.", moves)
         resumed = resumed.with_event("environment_changed", moves)
     return resumed
+
+
+def _id_of_an_older_run(saved: Checkpoint) -> str:
+    """It must come out the same until it has been saved. The first rows' clocks make it unique."""
+    place = [saved.config.get(name) for name in ("root_output_dir", "exp_name")]
+    return manifest.digest(ascii([place, *itertools.islice(saved.history, 2)]).encode())
 
 
 def _refitted(state: ServerState, saved: Checkpoint, fresh: Checkpoint) -> ServerState:

@@ -26,7 +26,15 @@ class Checkpoint:
     events: tuple[dict[str, Any], ...] = ()
     # Of the state that `initialize` gave. Later states may grow, but this identifies the process.
     initial_layout: dict[str, str] | None = None
+    run_id: str | None = None  # The same over restarts, and new for a fork.
+    hook_roster: dict[str, Any] | None = None  # See loop/hook_names.py.
+    before_hooks: dict[str, Any] | None = None  # See loop/last_evaluation.py.
     path: str | None = None  # Where it was read from.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config without its notes on where the values came from."""
+        return {name: value for name, value in self.config.items() if not name.startswith("_")}
 
     @property
     def rows(self) -> list[Row]:

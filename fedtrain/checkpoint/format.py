@@ -14,8 +14,10 @@ from fedtrain.checkpoint.errors import (
     StrayEntryError,
 )
 from fedtrain.checkpoint.history import History
+from fedtrain.core import ties
 from fedtrain.core.errors import StorageError, UsageError
 from fedtrain.core.retries import with_retries
+from fedtrain.core.state import ServerState
 from fedtrain.storage.folder import Content, Entry, RunFolder
 
 ARRAYS = "arrays.safetensors"
@@ -44,6 +46,8 @@ _FIELDS: dict[str, Any] = {
     "hook_results": dict,
     "assets": object,
 }
+# These may be missing from a manifest.
+_LATER_FIELDS: dict[str, Any] = {"run_id": str, "hook_roster": dict, "before_hooks": dict}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +65,9 @@ class Snapshot:
         workspace: array_file.Workspace | None = None,
     ) -> "Snapshot":
         encoder = codec.Encoder()
+        names = [*_FIELDS, *(name for name in _LATER_FIELDS if getattr(checkpoint, name))]
         try:
-            nests = {name: encoder.encode(getattr(checkpoint, name), name) for name in _FIELDS}
+            nests = {name: encoder.encode(getattr(checkpoint, name), name) for name in names}
         except RecursionError:
             raise UsageError(
                 "Cannot save a state or a hook's results that contain themselves."
@@ -74,6 +79,11 @@ class Snapshot:
             "columns": checkpoint.history.columns,
             **nests,
         }
+        tied = {"hook_results": ties.find(checkpoint.hook_results)}
+        if not isinstance(checkpoint.state, ServerState):  # Ours is never changed in place.
+            tied["state"] = ties.find(checkpoint.state)
+        if any(tied.values()):
+            members["ties"] = tied
         arrays = array_file.pack(encoder.arrays, workspace or array_file.Workspace())
         return cls(members, {ARRAYS: [arrays], HISTORY: checkpoint.history.blocks})
 
@@ -111,9 +121,12 @@ def read(folder: RunFolder, name: str, round_num: int | None = None) -> Checkpoi
     members, files = read_verified(folder, name)
     try:
         arrays = array_file.unpack(files[ARRAYS])
-        fields = {field: codec.decode(members[field], arrays) for field in _FIELDS}
+        kinds = _FIELDS | {name: kind for name, kind in _LATER_FIELDS.items() if name in members}
+        fields = {field: codec.decode(members[field], arrays) for field in kinds}
+        for field, tied in members.get("ties", {}).items():
+            fields[field] = ties.apply(fields[field], tied)
         fields["elapsed_secs"] = float(fields["elapsed_secs"])
-        for field, kind in _FIELDS.items():
+        for field, kind in kinds.items():
             if not isinstance(fields[field], kind):
                 raise TypeError(f"{field} is a {type(fields[field]).__name__}")
         saved_round, columns = members["round"], members["columns"]

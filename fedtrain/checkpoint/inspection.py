@@ -99,7 +99,7 @@ def status(folder: RunFolder) -> dict[str, Any]:
         "metrics": metrics,
         "metric_rounds": metric_rounds,
         "events": list(newest.events) if newest else [],
-        "config": newest.config if newest else {},
+        "config": newest.settings if newest else {},
     }
 
 

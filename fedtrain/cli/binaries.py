@@ -1,6 +1,8 @@
-"""`fedtrain train` as an absl binary of the user's own, with all of its flags."""
+"""`fedtrain train` from Python: with keywords, or as an absl binary of the user's own."""
 
 import contextlib
+import logging
+import os
 import sys
 from typing import Any
 
@@ -8,14 +10,58 @@ from absl import flags as absl_flags
 
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import config
-from fedtrain.assembly.training import train
+from fedtrain.assembly.process import FROM_PYTHON, python_defaults, reference_to
+from fedtrain.assembly.training import Objects, run_training
 from fedtrain.cli import flags
-from fedtrain.core.console import exit_status_of
+from fedtrain.core.console import exit_status_of, logging_to_console
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import takes_flags
 from fedtrain.core.state import ServerState
+from fedtrain.loop.signals import exiting_on_signals
 
 _defaults: dict[str, Any] = {}
+
+
+@takes_flags(config.OPTIONS)
+def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) -> ServerState:
+    """Does what `fedtrain train` does, resuming included, and returns the last state.
+
+    Args:
+      flagfile: A file of flags, such as a run's config.flags. Keywords override it.
+      **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
+        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance; `hooks` a list of hooks;
+        and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
+        arrays. Without `backend`, a Keras that is already on JAX decides.
+
+    Example:
+      >>> state = fedtrain.train(data="digits", model="linear", total_rounds=3, exp_name="first")
+      >>> state.round_num
+      3
+    """
+    objects: dict[str, Any] = {}
+    for name in ("model", "algorithm", "data", "test_data"):
+        value = settings.get(name)
+        if value is not None and not isinstance(value, str | os.PathLike):
+            objects[name], settings[name] = value, FROM_PYTHON
+    if "model" in objects:
+        settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
+    if "algorithm" in objects:
+        settings["algorithm"] = reference_to(objects["algorithm"])
+    hooks = settings.pop("hooks", None) or ()
+    if callable(hooks):
+        raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
+    if isinstance(hooks, str):
+        settings["hooks"] = hooks
+    elif hooks:
+        objects["hooks"] = [hook for hook in hooks if not isinstance(hook, str)] or None
+        settings["hooks"] = [hook for hook in hooks if isinstance(hook, str)]
+    logger = logging.getLogger("fedtrain")
+    is_configured = logger.level or logger.isEnabledFor(logging.INFO)
+    console = contextlib.nullcontext() if is_configured else logging_to_console()
+    with console, exiting_on_signals():
+        words = [] if flagfile is None else [f"--flagfile={os.fspath(flagfile)}"]
+        in_file = flags.parse(words, *config.SECTIONS, usage="fedtrain.train(flagfile=FILE)").given
+        return run_training(config.merge(python_defaults(), in_file, settings), Objects(**objects))
 
 
 @takes_flags(config.OPTIONS)

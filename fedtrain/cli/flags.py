@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import itertools
+import json
+import logging
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -11,14 +13,34 @@ from typing import Any
 from absl import flags
 
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
-from fedtrain.assembly.config import unknown_flag
+from fedtrain.assembly.config import ESCAPED, is_open_ended, unknown_flag
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import Option, Options, Section, Settings, build, options_of, text_of
+from fedtrain.models.arguments import is_model_flag
 from fedtrain.optimizers.catalog import is_argument_flag
+
+_log = logging.getLogger(__name__)
 
 
 class _OurFlag(flags.Flag):
     """Tells our flags from a binary's own of the same name."""
+
+
+class _EscapedFlag(flags.Flag):
+    """Sets another flag to a text that a line of a flagfile could not hold."""
+
+    def __init__(self, registry: flags.FlagValues) -> None:
+        text = 'NAME="TEXT", with the escapes of JSON, for a text with a line break.'
+        super().__init__(flags.ArgumentParser(), _Serializer(), ESCAPED, None, text)
+        self._registry, self.allow_override = registry, True
+
+    def parse(self, argument: Any) -> None:
+        name, _, text = argument.partition("=")
+        try:
+            if name in self._registry:  # It may be a binary's own.
+                self._registry[name].parse(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise flags.IllegalFlagValueError(f"--{ESCAPED} takes {self.help}") from error
 
 
 class _Parser(flags.ArgumentParser):
@@ -56,24 +78,33 @@ def define(options: Options, registry: flags.FlagValues, argv: Sequence[str]) ->
         flags.DEFINE_flag(flag, registry, module_name="fedtrain")
         for alias in option.aliases:
             flags.DEFINE_alias(alias, option.name, registry, module_name="fedtrain")
+    if ESCAPED not in registry:
+        flags.DEFINE_flag(_EscapedFlag(registry), registry, module_name="fedtrain")
     try:
         expanded = registry.read_flags_from_files(list(argv), force_gnu=True)
     except (flags.Error, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read the --flagfile: {_cause(error)}") from None
     for argument, following in itertools.pairwise([*expanded, "--"]):
-        name, equals, _ = argument.lstrip("-").partition("=")
+        name, equals, _ = argument.lstrip("-").removeprefix(f"{ESCAPED}=").partition("=")
         is_switch = not equals and following.startswith("--")
         name = name.removeprefix("no") if is_switch else name
         if argument[:1] == "-" and name not in registry and _is_open_ended(name, options):
-            text = "An optimizer's argument."
+            text = "An argument of an optimizer or of the model."
             flag = _OurFlag(
-                flags.ArgumentParser(), _Serializer(), name, None, text, None, is_switch
+                flags.ArgumentParser(),
+                _Serializer(),
+                name,
+                None,
+                text,
+                None,
+                is_switch,
+                allow_override=is_model_flag(name),
             )
             flags.DEFINE_flag(flag, registry, module_name="fedtrain")
 
 
 def _is_open_ended(name: str, options: Options) -> bool:
-    return OPTIMIZER_ARGUMENTS in options and is_argument_flag(name)
+    return OPTIMIZER_ARGUMENTS in options and is_open_ended(name)
 
 
 def is_ours(name: str, registry: flags.FlagValues) -> bool:
@@ -85,8 +116,8 @@ def given_values(options: Options, registry: flags.FlagValues) -> dict[str, Any]
     return {
         name: registry[name].value
         for name in registry
-        if (is_ours(name, registry) or _is_open_ended(name, options))
-        and (registry[name].present or not registry[name].using_default_value)
+        if is_ours(name, registry) or (OPTIMIZER_ARGUMENTS in options and is_argument_flag(name))
+        if registry[name].present or not registry[name].using_default_value
     }
 
 
@@ -127,7 +158,21 @@ def parse(
     except flags.Error as error:
         raise UsageError(_cause(error)) from None
     _check_count(found, positional, usage.strip().partition("\n")[0])
-    return Arguments(given_values(options, registry), found)
+    given = given_values(options, registry)
+    _pass_over_a_binarys_flags(registry.read_flags_from_files(argv), registry, given)
+    return Arguments(given, found)
+
+
+def _pass_over_a_binarys_flags(
+    words: Sequence[str], registry: flags.FlagValues, given: dict[str, Any]
+) -> None:
+    """The config.flags of a binary's run names that binary's own flags after --undefok."""
+    lists = [word.partition("=")[2] for word in words if word.startswith("--undefok=")]
+    names = [name for text in lists for name in text.split(",")]
+    if ignored := [name for name in names if name not in registry or is_model_flag(name)]:
+        _log.warning("Passing over a binary's own flags: --%s.", ", --".join(ignored))
+    for name in ignored:
+        given.pop(name, None)
 
 
 def _cause(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from fedtrain import __version__
 from fedtrain.core.console import exit_status_of
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import did_you_mean
+from fedtrain.loop.signals import exiting_on_signals
 
 # Each is `main(argv) -> int` in the module of that name beside this one, imported when called.
 SUBCOMMANDS = {
@@ -29,7 +30,8 @@ def main() -> NoReturn:
 
 def run_command(argv: list[str]) -> int:
     """Runs `fedtrain *argv` and returns its exit status."""
-    return exit_status_of(lambda: _dispatch(argv))
+    with exiting_on_signals():
+        return exit_status_of(lambda: _dispatch(argv))
 
 
 def _dispatch(argv: list[str]) -> int:

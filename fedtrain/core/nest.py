@@ -13,6 +13,11 @@ import numpy as np
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
+def is_atom(value: Any) -> bool:
+    """Whether this is one of Python's own numbers or texts, or None."""
+    return type(value) in _IMMUTABLE
+
+
 def record_fields(value: Any) -> list[str] | None:
     """Returns the fields of a named tuple, dataclass or attrs instance; None for anything else."""
     kind = type(value)

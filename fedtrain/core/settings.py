@@ -33,6 +33,7 @@ class OnChange(enum.Enum):
     """What happens when a run is resumed with another value."""
 
     FREE = "free"  # Cannot alter the result.
+    ANNOUNCED = "announced"  # Gets a warning, and is recorded.
     NEEDS_CONSENT = "needs_consent"  # Needs --allow_config_change, and is recorded.
     NEEDS_NEW_RUN = "needs_new_run"  # Needs a new run, perhaps with --init_from.
 
@@ -116,7 +117,7 @@ class Option:
             return None if self.optional else self.default
         if self.kind is tuple:
             if isinstance(given, str):
-                given = next(csv.reader([given]), [])
+                given = _split(given)
             items = map(str, given if isinstance(given, Iterable) else [given])
             return tuple(self._choose(item.strip()) for item in items if item.strip())
         if self.kind is str:
@@ -160,6 +161,19 @@ class Option:
 
 
 Options = Mapping[str, Option]
+
+
+def parse_as(kind: type, name: str, given: Any) -> Any:
+    """Returns the value of a flag that has only a name and a type."""
+    rules = setting(None, "").metadata["rules"]
+    return Option(name, name, kind, optional=False, default=None, **rules).parse(given)
+
+
+def _split(text: str) -> list[str]:
+    """Splits at commas outside quotes. A line break is part of its item."""
+    if '"' not in text:
+        return text.split(",")
+    return [item for row in csv.reader(io.StringIO(text, newline="")) for item in row]
 
 
 class Section(NamedTuple):
@@ -258,8 +272,8 @@ def text_of(value: Any) -> str:
     """Returns a setting's value as it is written after the flag's equals sign."""
     if isinstance(value, tuple | list):
         line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(value)
-        return line.getvalue()
+        csv.writer(line).writerow(value)
+        return line.getvalue().removesuffix("\r\n")
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else str(value)

@@ -29,7 +29,7 @@ class TensorBoard(View):
             return
         found = [match for name in sorted(folder.list(_FOLDER)) if (match := _OUR_FILE.match(name))]
         self._began_at, serial = map(int, found[-1].groups()) if found else (self._began_at, 0)
-        content = _head(self._began_at, checkpoint.config) + b"".join(
+        content = _head(self._began_at, checkpoint.settings) + b"".join(
             _scalars(self._began_at, row) for row in checkpoint.history
         )
         if found and folder.read(f"{_FOLDER}/{found[-1].string}") != content:

@@ -8,9 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
-from fedtrain.core import nest
+from fedtrain.core import nest, ties
 from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.loop import hook_names
+from fedtrain.storage.folder import RunFolder, split_location
 
 _logger = logging.getLogger(__name__)
 
@@ -84,37 +87,72 @@ def _flatten(metrics: Mapping[Any, Any], prefix: str, row: Row) -> None:
             _flatten(items, f"{prefix}{key}/", row)
 
 
+class RunInfo:
+    """What a hook's `on_open` is given. `folder` is None for a run that writes nothing."""
+
+    def __init__(self, folder: RunFolder | None, latest: Callable[[], Checkpoint]) -> None:
+        self._latest = latest
+        self.id = str(latest().run_id)
+        self.folder = folder and folder.path()
+        self.settings = latest().settings
+        self.name = self.settings.get("exp_name") or (
+            split_location(folder)[1] if folder else "run"
+        )
+        self.outcome: str | None = None  # finished, stopped, interrupted or failed, by `close`.
+
+    @property
+    def rows(self) -> list[Row]:
+        """The rows of all rounds that are finished just now."""
+        return self._latest().rows
+
+    def note_end(self, error_type: type[BaseException] | None) -> None:
+        if error_type is None:
+            self.outcome = "stopped" if self._latest().stopped else "finished"
+        else:
+            self.outcome = "failed" if issubclass(error_type, Exception) else "interrupted"
+
+
+class Scheduled:
+    """A hook that works in round 0, every so many rounds, and in the run's last round."""
+
+    every: int
+    last_round: int
+
+    def is_off_schedule(self, round_num: int) -> bool:
+        return bool(round_num % self.every if self.every else round_num)
+
+    def is_due(self, round_num: int) -> bool:
+        return round_num == self.last_round or not self.is_off_schedule(round_num)
+
+
 class Hooks:
     """A run's hooks, in order. They are closed at the end of the `with` block."""
 
     def __init__(self, hooks: Iterable[Hook]) -> None:
-        self._hooks: dict[str, Any] = {}
-        self._saved_results: dict[str, Any] = {}
         if callable(hooks):
             raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
-        for hook in hooks:
+        given = list(hooks)
+        for hook in given:
             if not callable(hook) or isinstance(hook, type):
                 raise UsageError(
                     f"{hook!r} is not a hook. Pass a function or an instance that can be called "
                     "with (server_state, train_metrics, round_num)."
                 )
-            self._hooks[self._unused_name(hook)] = hook
+        hook_names.check_names(given)
+        self._identities = [hook_names.identify(hook) for hook in given]
+        self._hooks: dict[str, Any] = self._named(given, {})
+        self._saved_results: dict[str, Any] = {}
+        self._run: RunInfo | None = None
 
-    def _unused_name(self, hook: Hook) -> str:
-        given = getattr(hook, "name", None)
-        if given in self._hooks and hasattr(hook, "results"):
-            raise UsageError(f"Two hooks are named {given!r}. Give each its own `name`.")
-        name = base = str(given or getattr(hook, "__name__", type(hook).__name__))
-        count = 1
-        while name in self._hooks:
-            count += 1
-            name = f"{base}#{count}"
-        return name
+    def _named(self, hooks: list[Hook], before: hook_names.Roster) -> dict[str, Any]:
+        return dict(zip(hook_names.assign(hooks, self._identities, before), hooks, strict=True))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._run:
+            self._run.note_end(error_type)
         failures = []
         for name, hook in self._hooks.items():
             try:
@@ -128,28 +166,55 @@ class Hooks:
         if first:
             raise first
 
-    def start(self, round_num: int, saved_results: dict[str, Any]) -> None:
+    def start(self, checkpoint: Checkpoint, run: RunInfo) -> hook_names.Roster:
         """Gives each hook its saved results back, and tells it where the run goes on from."""
+        saved = checkpoint.hook_results
+        before = checkpoint.hook_roster or hook_names.roster_of_results(saved)
+        self._hooks = self._named(list(self._hooks.values()), before)
         # Those of a hook that this job leaves out are carried along for a job that has it again.
-        self._saved_results = {n: r for n, r in saved_results.items() if n not in self._hooks}
+        self._saved_results = {name: saved[name] for name in saved if name not in self._hooks}
+        for name in self._saved_results:
+            if before.get(name, ("", True))[1]:
+                _logger.warning(
+                    "No hook of this job is known to be %s, so its saved results are kept but not "
+                    "used. If one is, give it the attribute name = %r.",
+                    *(name, name),
+                )
+        self._run = run
         for name, hook in self._hooks.items():
-            if name in saved_results:
+            if name in saved:
                 template = getattr(hook, "results", None)
-                results = nest.restore(saved_results[name], template, convert_leaves=False)
+                results = nest.restore(saved[name], template, convert_leaves=False)
+                results = ties.like(saved[name], results)
                 _call(name, "when given its saved results", setattr, hook, "results", results)
+            if hasattr(hook, "on_open"):
+                _call(name, "in on_open", hook.on_open, run)
             if hasattr(hook, "on_start"):
-                _call(name, "in on_start", hook.on_start, round_num)
+                _call(name, "in on_start", hook.on_start, checkpoint.round_num)
+        roster = {name: (before.get(name, ("",))[0], False) for name in self._saved_results}
+        return roster | {n: (i, True) for n, i in zip(self._hooks, self._identities, strict=True)}
 
-    def call(self, state: Any, metrics: RoundMetrics) -> bool:
-        """Calls every hook, adds what they return to `metrics`, and returns whether to stop."""
+    def depend_on_the_end(self, round_num: int) -> bool:
+        """Whether the hooks do more in this round if it is the last."""
+        return any(
+            isinstance(hook, Scheduled) and hook.is_off_schedule(round_num)
+            for hook in self._hooks.values()
+        )
+
+    def call(self, state: Any, metrics: RoundMetrics, only_repeatable: bool = False) -> bool:
+        """Calls the hooks, adds what they return to `metrics`, and returns whether to stop."""
         stop, round_num = False, metrics.round_num
         for name, hook in self._hooks.items():
+            if only_repeatable and not getattr(hook, "is_repeatable", False):
+                continue
             returned = _call(name, f"in round {round_num}", hook, state, metrics, round_num)
             if returned is STOP:
                 _logger.info("The hook %s stopped the run at round %d.", name, round_num)
                 stop = True
             elif isinstance(returned, Mapping):
                 metrics.add(returned)
+                if not np.array_equal(returned.get("round", round_num), round_num):
+                    metrics.add({f"{name}/round": returned["round"]})  # The column is ours.
             elif returned is not None:
                 raise HookError(
                     f"The hook {name} returned a {type(returned).__name__} in round {round_num}. "

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import platform
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
-from fedtrain.loop.hook_protocol import Hook, Hooks, RoundMetrics
+from fedtrain.loop.hook_protocol import Hook, Hooks, RoundMetrics, RunInfo
 from fedtrain.loop.last_finished import LastFinishedRound
 from fedtrain.loop.signals import Preemption
 from fedtrain.loop.views import ResultsTable, View
@@ -52,7 +53,7 @@ def run(
             fresh = _fresh_run(process, total_rounds, config, assets, environment)
         job = _Job(process, client_datasets_fn, hook_list, saver, preemption, latest=fresh)
         del fresh  # It holds a whole state.
-        job.resume_or_begin(config, warm_start)
+        job.resume_or_begin(config, warm_start, folder)
 
         views = [ResultsTable(saver.check_lock), *views]
         for view in views:
@@ -77,11 +78,15 @@ class _Job:
     waited_secs: float = 0.0  # For saves, since the last row.
 
     def resume_or_begin(
-        self, config: changes.Config, warm_start: Callable[[Checkpoint], Checkpoint] | None
+        self,
+        config: changes.Config,
+        warm_start: Callable[[Checkpoint], Checkpoint] | None,
+        folder: Any,
     ) -> None:
         resumed = self.saver.resume(self.latest, config)
         self.latest = resumed or (warm_start(self.latest) if warm_start else self.latest)
-        self.hooks.start(self.latest.round_num, self.latest.hook_results)
+        roster = self.hooks.start(self.latest, RunInfo(folder, lambda: self.latest))
+        self.latest = dataclasses.replace(self.latest, hook_roster=roster)
         if not resumed:
             if not self.latest.history:
                 self._end_round(self.latest.state, RoundMetrics(0), self.latest.elapsed_secs)
@@ -162,6 +167,7 @@ def _fresh_run(
         assets=assets,
         environment=dict(environment or {"numpy": np.__version__, "machine": platform.machine()}),
         initial_layout=nest.layout(state),
+        run_id=secrets.token_hex(16),
     )
 
 

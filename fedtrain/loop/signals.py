@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _logger = logging.getLogger(__name__)
 
 
@@ -19,6 +19,24 @@ class Preempted(SystemExit):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Covers the time outside the loop, when there is nothing to save.
+
+    Process 1 of a container is sent only the signals that it has a handler for.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    unhandled = [n for n in SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in unhandled:
+        # An exception could be swallowed by the import that it lands in.
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class Preemption:
@@ -38,7 +56,9 @@ class Preemption:
         self._earlier_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for number in _SIGNALS if self._handles else ():
+        for number in SIGNALS if self._handles else ():
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # Under nohup.
             self._earlier_handlers[number] = signal.signal(number, self._on_signal)
         return self
 

@@ -1,15 +1,16 @@
 """From `--model` to a built, compiled Keras model. Keras is imported when one is built."""
 
 import dataclasses
+import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
-from fedtrain.models import catalog, keras_internals
+from fedtrain.models import arguments, catalog, keras_internals
 
 # What tells two models with the same weights apart, and is spelt alike in every Keras version.
 _TELLING_ATTRIBUTES = ("activation", "rate", "strides", "padding", "pool_size", "momentum")
@@ -25,6 +26,7 @@ class ModelFn:
 
     model: str | Callable[[], Any]
     task: Task
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By flag name.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, str):
@@ -32,30 +34,49 @@ class ModelFn:
             catalog.check_fits(self.model, self.task)
 
     def __call__(self) -> Any:
-        from fedtrain.models import architectures, checks, objectives
-
-        if self.model in catalog.BUILT_IN:
-            model = getattr(architectures, catalog.BUILT_IN[self.model].builder)(self.task)
-            objectives.compile_built_in(model, self.task, str(self.model))
-            return model
-        label = f"--model={getattr(self.model, '__name__', self.model)}"
-        with user_code.blaming(label):
-            model = self._call_users_code()
-        checks.fit_to_task(model, self.task, label)
-        return model
-
-    def _call_users_code(self) -> Any:
         import keras
 
+        from fedtrain.models import checks, objectives
+
+        keywords = {flag.removeprefix(arguments.PREFIX): v for flag, v in self.arguments.items()}
+        with user_code.blaming(self._label):
+            build = self._function()
+            if build is None:
+                model = keras.models.load_model(os.path.expanduser(str(self.model)))
+            else:
+                model = build(**keywords)
+        if self.model in catalog.BUILT_IN:
+            objectives.compile_built_in(model, self.task, str(self.model))
+        else:
+            checks.fit_to_task(model, self.task, self._label)
+        return model
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns the default of each `--model_<argument>`. This imports the model's code."""
+        return arguments.defaults_of(self._function())
+
+    @property
+    def _label(self) -> str:
+        return f"--model={getattr(self.model, '__name__', self.model)}"
+
+    def _function(self) -> Callable[..., Any] | None:
+        """Returns None for a .keras file."""
+        import keras
+
+        from fedtrain.models import architectures
+
+        if self.model in catalog.BUILT_IN:
+            builder = getattr(architectures, catalog.BUILT_IN[self.model].builder)
+            return functools.partial(builder, self.task)
         if isinstance(self.model, str) and self.model.endswith(".keras"):
-            return keras.models.load_model(os.path.expanduser(self.model))
+            return None
         build = user_code.load(self.model, "--model") if isinstance(self.model, str) else self.model
         if isinstance(build, keras.Model) or not callable(build):
             raise UsageError(
-                f"--model names a {type(build).__name__}. Name a function that takes no argument "
+                f"--model names a {type(build).__name__}. Name a function that needs no argument "
                 "and builds a new Keras model each time: every worker needs its own."
             )
-        return build()
+        return build
 
 
 def layers_fingerprint(model: Any) -> str:

@@ -103,7 +103,7 @@ def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Comple
     clock = rows.get("train/elapsed_secs", pd.Series([0.0])).max()
     return Run(
         name,
-        {flag: _text(value) for flag, value in complete(checkpoint.config).items()},
+        {flag: _text(value) for flag, value in complete(checkpoint.settings).items()},
         status,
         checkpoint.finished,
         rows,

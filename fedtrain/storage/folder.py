@@ -4,6 +4,7 @@ import abc
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fedtrain.core.errors import UsageError
@@ -28,13 +29,20 @@ class RunFolder(abc.ABC):
 
     def __init__(self, root: str) -> None:
         self._root = root
+        # Joined, not normalised: `..` after a symbolic link is not the folder that it seems.
+        is_relative = self.is_local and not os.path.isabs(root)
+        self._absolute = str(Path.cwd() / root) if is_relative else root
 
     def __str__(self) -> str:
         return self._root
 
     def location(self, name: str = "") -> str:
-        """Returns the path or URL of an entry."""
+        """Returns an entry's path or URL as the user gave it, for messages."""
         return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+    def path(self, name: str = "") -> str:
+        """Returns an entry's absolute path or URL, which holds if the working directory changes."""
+        return f"{self._absolute.rstrip('/')}/{name}" if name else self._absolute
 
     def entry(self, name: str) -> Entry | None:
         parent, _, last = name.rpartition("/")

@@ -20,14 +20,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from fedtrain.loop.signals import SIGNALS
 from fedtrain.storage.folder import open_folder
 
 _CELLS_PER_PROCESS = 20  # TensorFlow never frees all of a graph.
-_STATUSES_ON_LEAVING = [
-    status
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-    for status in (128 + number, -number)
-]
+_STATUSES_ON_LEAVING = [status for number in SIGNALS for status in (128 + number, -number)]
 
 
 @dataclasses.dataclass(frozen=True)
