@@ -1,7 +1,8 @@
 """The built-in models, as plain Keras, sized from the task.
 
 `2nn` and `cnn` are from McMahan et al. (arXiv 1602.05629). The others are the benchmarks of
-Reddi et al. (arXiv 2003.00295), as Google Research's code for that paper builds them.
+Reddi et al. (arXiv 2003.00295). A keyword argument is the flag `--model_<argument>`, by which the
+recipes turn TFF's later versions of those benchmarks into the paper's.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
 
 _OUTPUT_ACTIVATIONS = {"classification": "softmax", "multilabel": "sigmoid"}
@@ -51,7 +53,9 @@ def cnn_dropout(task: Task) -> keras.Model:
     return _stack("cnn_dropout", task, [*_as_image(task), *body, _head(task)])
 
 
-def autoencoder(task: Task) -> keras.Model:
+def autoencoder(task: Task, *, sum_loss: bool = False) -> keras.Model:
+    """With `sum_loss`, the loss is summed over the batch, and not averaged."""
+
     def sigmoids(name: str, widths: tuple[int, ...]) -> list[Any]:
         return [
             layers.Dense(width, activation="sigmoid", name=f"{name}_{i}")
@@ -64,11 +68,17 @@ def autoencoder(task: Task) -> keras.Model:
         *sigmoids("decoder", (250, 500, 1000)),
         layers.Dense(task.num_outputs, activation="sigmoid", name="head"),
     ]
-    return _stack("autoencoder", task, [*_flatten(task), *body])
+    loss = keras.losses.MeanSquaredError(reduction="sum") if sum_loss else None
+    return _stack("autoencoder", task, [*_flatten(task), *body], loss)
 
 
-def resnet18_gn(task: Task) -> keras.Model:
+def resnet18_gn(task: Task, *, norm_groups: int = 32) -> keras.Model:
     """A pre-activation ResNet-18 with group norm. As in the paper's code, no stage strides."""
+    if norm_groups < 1 or 64 % norm_groups:
+        raise UsageError(
+            f"--model_norm_groups={norm_groups} does not divide the 64 channels of the first "
+            "layers. Use 1, 2, 4, 8, 16, 32 or 64."
+        )
 
     def conv(x: Any, filters: int, size: int, name: str, strides: int = 1) -> Any:
         return layers.Conv2D(
@@ -83,7 +93,7 @@ def resnet18_gn(task: Task) -> keras.Model:
         )(x)
 
     def norm_relu(x: Any, name: str) -> Any:
-        return layers.ReLU()(layers.GroupNormalization(name=name)(x))
+        return layers.ReLU()(layers.GroupNormalization(norm_groups, name=name)(x))
 
     x = inputs = keras.Input(task.input_shape, dtype=task.input_dtype)
     for reshape in _as_image(task):
@@ -97,7 +107,7 @@ def resnet18_gn(task: Task) -> keras.Model:
         y = conv(norm_relu(y, f"{name}_norm_2"), filters, 3, f"{name}_conv_2")
         if x.shape[-1] != filters:
             x = conv(x, filters, 1, f"{name}_shortcut_conv")
-            x = layers.GroupNormalization(name=f"{name}_shortcut_norm")(x)
+            x = layers.GroupNormalization(norm_groups, name=f"{name}_shortcut_norm")(x)
         x = layers.Add()([x, y])
     x = layers.GlobalAveragePooling2D()(norm_relu(x, "final_norm"))
     head = _head(
@@ -109,26 +119,37 @@ def resnet18_gn(task: Task) -> keras.Model:
     return keras.Model(inputs, head(x), name="resnet18_gn")
 
 
-def char_lstm(task: Task) -> keras.Model:
+def char_lstm(task: Task, *, loss_on_padding: bool = False) -> keras.Model:
     recurrent = [
         layers.LSTM(256, return_sequences=True, kernel_initializer="he_normal", name=f"lstm_{i}")
         for i in (1, 2)
     ]
-    return _stack("char_lstm", task, [_embedding(task, 8), *recurrent, _head(task)])
+    stack = [_embedding(task, 8), *recurrent, _head(task)]
+    return _stack("char_lstm", task, stack, _unmasked_loss() if loss_on_padding else None)
 
 
-def word_lstm(task: Task) -> keras.Model:
+def word_lstm(task: Task, *, loss_on_padding: bool = False) -> keras.Model:
     body = [
         _embedding(task, 96),
         layers.LSTM(670, return_sequences=True, name="lstm"),
         layers.Dense(96, name="projection"),
     ]
-    return _stack("word_lstm", task, [*body, _head(task)])
+    stack = [*body, _head(task)]
+    return _stack("word_lstm", task, stack, _unmasked_loss() if loss_on_padding else None)
 
 
-def _stack(name: str, task: Task, stack: list[Any]) -> keras.Model:
+def _stack(name: str, task: Task, stack: list[Any], loss: Any = None) -> keras.Model:
+    """Without `loss`, the model is given its task's usual one later."""
     inputs = keras.Input(task.input_shape, dtype=task.input_dtype)
-    return keras.Sequential([inputs, *stack], name=name)
+    model = keras.Sequential([inputs, *stack], name=name)
+    if loss:
+        model.compile(optimizer="sgd", loss=loss)
+    return model
+
+
+def _unmasked_loss() -> Any:
+    """Padding is a token like any other in training. Evaluation masks it whatever the loss."""
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def _head(task: Task, **options: Any) -> Any:
@@ -137,7 +158,7 @@ def _head(task: Task, **options: Any) -> Any:
 
 
 def _embedding(task: Task, width: int) -> Any:
-    """Needs no mask: padding only trails the text, and the loss and metrics ignore it."""
+    """Needs no mask: padding only trails the text, so it changes no output before it."""
     return layers.Embedding(task.num_outputs, width, name="embedding")
 
 

@@ -100,7 +100,8 @@ def compile_for(model: Any, task: Task, width: int, from_logits: bool) -> None:
 def compile_built_in(model: Any, task: Task, name: str) -> None:
     """Like `compile_for`, with what Reddi et al. do differently for their Stack Overflow tasks."""
     width, from_logits = task.num_outputs, task.kind == "next_token"
-    loss, metrics = loss_for(task, width, from_logits), metrics_for(task, width, from_logits)
+    loss = getattr(model, "loss", None) or loss_for(task, width, from_logits)
+    metrics = metrics_for(task, width, from_logits)
     if name == "tag_regression":
         loss = keras.losses.BinaryCrossentropy(reduction="sum")
     if name == "word_lstm":

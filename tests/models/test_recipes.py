@@ -68,10 +68,15 @@ def test_a_task_trains_and_predicts(name, backend, tmp_path):
     rows = read_results(run)
     assert float(rows[-1]["eval/loss"]) < float(rows[0]["eval/loss"])
     if name.endswith("words") or name.startswith("shakespeare"):
-        for split in ("train", "eval"):
-            expected = np.exp(float(rows[-1][f"{split}/loss"]))
-            assert float(rows[-1][f"{split}/perplexity"]) == pytest.approx(expected, rel=0.02)
-    assert keras.models.load_model(run / "model.keras").loss is not None
+        # Training's loss counts padding too. test_paper_arithmetic.py has both of its values.
+        expected = np.exp(float(rows[-1]["eval/loss"]))
+        assert float(rows[-1]["eval/perplexity"]) == pytest.approx(expected, rel=0.02)
+    model = keras.models.load_model(run / "model.keras")
+    assert model.loss is not None
+    if name == "cifar100_resnet":
+        assert {layer.groups for layer in model.layers if "_norm" in layer.name} == {2}
+    if name == "stackoverflow_tags":
+        assert load_checkpoint(run).assets["inputs"]["encoder"] == "bag_of_all_words"
     predicted = list(csv.DictReader(io.StringIO(run_cli("predict", run, data).stdout)))
     assert len(predicted) == 20
     assert {"prediction", "mean_squared_error"} & predicted[0].keys()
@@ -88,6 +93,7 @@ def test_the_other_optimizers_that_a_recipe_lists_are_valid_flags(name):
         chosen = type(method.server_optimizer).__name__.lower()
         assert chosen == given.get("server_optimizer", "sgd")
         assert method.server.rate(1) == given["server_learning_rate"]
+        assert chosen != "adagrad" or method.server_optimizer.epsilon_outside_root
 
 
 @pytest.mark.slow
