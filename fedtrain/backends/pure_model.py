@@ -94,11 +94,13 @@ class PureModel(abc.ABC):
             for variable, weight in zip(self.trainable, trainable, strict=True)
         ]
 
-    def metric_results(self, metrics: Arrays, only_compiled: bool = False) -> dict[str, Any]:
+    def metric_results(self, metrics: Arrays) -> dict[str, Any]:
         """Returns the metrics of one value each, given their variables."""
-        read = metric_values.of_compiled_metrics if only_compiled else metric_values.of_all_metrics
-        with keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True))):
-            return read(self.model)
+        with self.holding_metrics(metrics):
+            return metric_values.of_all_metrics(self.model)
+
+    def holding_metrics(self, metrics: Arrays) -> keras.StatelessScope:
+        return keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True)))
 
     def _first_pass(self, x: Any, y: Any) -> Any:
         values = [(weight, weight.value) for weight in self.trainable]

@@ -74,7 +74,7 @@ class JaxModel(PureModel):
 
     def add_batch(self, metrics: Arrays, y: Any, outputs: Any, mask: Any) -> Arrays:
         """Returns the metrics' variables after a batch. `mask` is None or as Keras's."""
-        with keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True))) as scope:
+        with self.holding_metrics(metrics) as scope:
             if compiled := keras_internals.compiled_metrics(self.model):
                 compiled.update_state(y, with_mask(outputs, mask))
         return [scope.get_current_value(variable) for variable in self.state.metrics]

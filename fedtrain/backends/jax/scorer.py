@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedtrain.backends import metric_values
 from fedtrain.backends.batching import Batch, padded_rows
 from fedtrain.backends.jax import logits
 from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
@@ -117,6 +118,7 @@ class JaxScorer:
         return state, self._trace_results(state)
 
     def _trace_results(self, state: Arrays) -> list[Any]:
-        results = self._model.metric_results(state, only_compiled=True)
+        with self._model.holding_metrics(state):
+            results = metric_values.of_compiled_metrics(self._model.model)
         self.metric_names = list(results)
         return list(results.values())
