@@ -49,12 +49,9 @@ def test_each_client_has_its_loss_its_norm_before_any_stage_and_its_reason(make_
     losses = [np.average([s[1] for s in own], weights=[s[0] for s in own]) for own in steps]
     norms = np.linalg.norm(deltas, axis=1)
     assert metrics["client_reasons"] == ["non_finite", *[None] * 5, "empty"]
-    assert metrics["client_losses"] == pytest.approx([None, *losses, None], rel=1e-5)
-    assert metrics["client_update_norms"] == pytest.approx([None, *norms, None], rel=1e-5)
-    assert {type(x) for x in metrics["client_losses"] + metrics["client_update_norms"]} == {
-        float,
-        type(None),
-    }
+    for name, expected in (("client_losses", losses), ("client_update_norms", norms)):
+        assert [*map(type, metrics[name])] == [type(None), *[float] * 5, type(None)]
+        np.testing.assert_allclose(metrics[name][1:-1], expected, rtol=1e-5)
     # At a server rate of 1, the model moves by the round's update.
     moved = np.linalg.norm(vector(state) - vector(start))
     assert metrics["update_norm"] == pytest.approx(moved, rel=1e-4)

@@ -173,7 +173,8 @@ def test_a_traced_block_equals_its_clients_trained_alone(jax, make_process, flag
     for name in ("sampled_clients", "finished_clients", "client_reasons"):
         assert metrics.pop(name) == expected.pop(name)
     for name in ("client_losses", "client_update_norms"):
-        assert metrics.pop(name) == pytest.approx(expected.pop(name), rel=1e-5)
+        found, wanted = (np.array(each.pop(name), float) for each in (metrics, expected))
+        np.testing.assert_allclose(found, wanted, rtol=1e-5)
     assert metrics == pytest.approx(expected, rel=1e-5)
     assert layout(together) == layout(alone)
     found, wanted = (problem.flat(arrays_in(state)) for state in (together, alone))

@@ -40,7 +40,8 @@ PEAK = """
     from fedtrain.cli.main import run_command
 
     data, folder, backend = sys.argv[1:]
-    flags = "--model=linear", "--total_rounds=1", "--workers=2", f"--backend={backend}"
+    flags = "--model=linear", "--total_rounds=1", "--workers=2", "--holdout=clients"
+    flags += (f"--backend={backend}",)
     assert not run_command(
         ["train", f"--data={data}", f"--root_output_dir={folder}", "--exp_name=run", *flags]
     )

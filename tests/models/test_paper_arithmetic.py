@@ -106,7 +106,7 @@ def test_each_norm_of_the_resnet_has_the_groups_that_were_asked_for(keras, flags
     assert len(norms) == 20
     for norm in norms:
         x = np.random.default_rng(0).normal(size=(1, *norm.input.shape[1:])).astype("float32")
-        grouped = x.reshape(4, groups, -1)
+        grouped = x.reshape(-1, groups, x.shape[-1] // groups)
         mean, variance = (f(grouped, axis=(0, 2), keepdims=True) for f in (np.mean, np.var))
         expected = ((grouped - mean) / np.sqrt(variance + 1e-3)).reshape(x.shape)
         np.testing.assert_allclose(norm(x), expected, atol=1e-5)
