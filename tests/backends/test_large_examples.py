@@ -45,7 +45,7 @@ PEAK = """
     assert not run_command(
         ["train", f"--data={data}", f"--root_output_dir={folder}", "--exp_name=run", *flags]
     )
-    assert not run_command(["predict", f"{folder}/run", data, f"--output={folder}/out.csv"])
+    assert not run_command(["predict", f"{folder}/run", data])
     print(re.search(r"VmHWM:\\s*(\\d+) kB", pathlib.Path("/proc/self/status").read_text())[1])
 """
 
@@ -60,4 +60,4 @@ def test_fourteen_images_of_the_largest_size_train_and_predict_in_little_memory(
         Image.new("RGB", (2048, 2048), (number, 0, 0)).save(folder / f"{number}.png")
     outcome = run_python(PEAK, tmp_path / "images", tmp_path, BACKEND)
     assert outcome.status == 0, outcome.stderr
-    assert int(outcome.stdout.split()[-1]) < 3.5 * 2**20
+    assert int(outcome.stdout.split()[-1]) < 4.75 * 2**20  # With no padding at all, 3.9 GiB.

@@ -21,8 +21,6 @@ NAMES = [
     ("twin", "twin"),
     ("twin", "twin_2"),
     ("twin_1", "twin_1"),
-    ("-log_lik", "-log_lik"),
-    ("two\nlines", "two\nlines"),
 ]
 
 
@@ -85,7 +83,8 @@ def test_metrics_named_like_our_columns_or_each_other_keep_their_values(keras, t
 
     assert header[:5] == ["round", "split", "client_id", "num_examples", "loss"]
     assert [line[:4] for line in clients[3:]] == [["1", "eval", c, "2"] for c in "012"]
-    assert [float(cell) for cell in clients[-1][5:19]] == list(expected.values())
+    last = dict(zip(header, clients[-1], strict=True))
+    assert {name: float(last[name]) for name in expected} == expected
     assert len(set(header)) == len(header)
 
 
@@ -110,13 +109,18 @@ def test_a_layers_own_metric_is_apart_from_a_compiled_one_and_from_evaluation(ke
 
     def model_fn():
         model = keras.Sequential([keras.Input((3,)), Tracking(), keras.layers.Dense(2, "softmax")])
-        model.compile(loss="sparse_categorical_crossentropy", metrics=[constant(keras, "level", 5)])
+        names = "level", "-level", "two\nlevels"
+        metrics = [constant(keras, name, place) for place, name in enumerate(names)]
+        model.compile(loss="sparse_categorical_crossentropy", metrics=metrics)
         return model
 
     metrics, _ = train(model_fn, tmp_path)
     levels = {name: value for name, value in metrics.row.items() if "client_" not in name}
     levels = {name: value for name, value in levels.items() if "level" in name}
-    assert levels == {"train/level": 5, "train/level_1": 7, "eval/level": 5}
+    assert levels == {
+        **{"train/level": 0, "train/-level": 1, "train/two\nlevels": 2, "train/level_1": 7},
+        **{"eval/level": 0, "eval/-level": 1, "eval/two\nlevels": 2},
+    }
 
 
 @pytest.mark.slow
