@@ -22,6 +22,7 @@ _PUBLIC_NAMES = {
     "derive_rng": "fedtrain.core.randomness",
     "derive_seed": "fedtrain.core.randomness",
     "federated_data": "fedtrain.data.loading",
+    "load": "fedtrain.assembly.saved_run",
     "run": "fedtrain.assembly.run",
     "sample_cohort": "fedtrain.algorithms.sampling",
     "traceable": "fedtrain.algorithms.contract",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.assembly.run import run
-from fedtrain.checkpoint import format
+from fedtrain.checkpoint import codec, format
 from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, ForeignCheckpointError
@@ -20,7 +20,7 @@ from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
-from fedtrain.loop.hook_protocol import STOP
+from fedtrain.loop.hook_protocol import STOP, Scheduled
 from fedtrain.storage.folder import open_folder, split_location
 
 __all__ = [
@@ -117,7 +117,7 @@ def _given_or_flag(given: Any, name: str, default: Any) -> Any:
     return default if value is None else value
 
 
-class _Periodic:
+class _Periodic(Scheduled):
     """A 2019 hook, which runs in some rounds only and whose other return values mean nothing."""
 
     name = HOOK_NAME
@@ -127,10 +127,10 @@ class _Periodic:
             raise UsageError("metrics_hook must take (server_state, train_metrics, round_num).")
         if not hasattr(period, "__index__") or period < 0:
             raise UsageError(f"rounds_per_eval must be a whole number from 0 up, not {period!r}.")
-        self._hook, self._period, self._last_round = hook, period, last_round
+        self._hook, self.every, self.last_round = hook, period, last_round
 
     def __call__(self, state: ServerState, metrics: Any, round_num: int) -> Any:
-        if round_num in (0, self._last_round) or (self._period and round_num % self._period == 0):
+        if self.is_due(round_num):
             returned = self._hook(state, metrics, round_num)
             if returned is STOP or isinstance(returned, Mapping):
                 return returned
@@ -145,7 +145,7 @@ class _Periodic:
         self._hook.results = results
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._hook, name)  # `on_start` and `close`, where it has them.
+        return getattr(self._hook, name)  # `on_open`, `on_start` and `close`, where it has them.
 
 
 def write_checkpoint(
@@ -245,23 +245,10 @@ def _write_or_renew(store: CheckpointStore, snapshot: format.Snapshot, new: Chec
     except FileExistsError:
         name = f"{CHECKPOINT_PREFIX}{new.round_num:06d}"
         try:
-            if _fingerprint(store.read(name).state) != _fingerprint(new.state):
+            if codec.fingerprint(store.read(name).state) != codec.fingerprint(new.state):
                 raise
         except CorruptCheckpointError:
             store.set_aside(name)
             store.write(snapshot)
             return
-    # The old copy must go before the new one can take its name. Meanwhile a stand-in, named with
-    # one more leading zero, holds the same round, so that a crash here loses nothing.
-    stand_in = name.replace(CHECKPOINT_PREFIX, f"{CHECKPOINT_PREFIX}0", 1)
-    if store.folder.entry(stand_in):
-        store.delete(stand_in)
-    snapshot.write(store.folder, stand_in)
-    store.delete(name)
-    store.write(snapshot)
-    store.delete(stand_in)
-
-
-def _fingerprint(state: Any) -> bytes:
-    """Returns a manifest, whose digests stand for every bit of the state."""
-    return format.Snapshot.take(Checkpoint(state)).seal()
+    store.renew(snapshot)

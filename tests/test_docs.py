@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from fedtrain.assembly.config import ESCAPED, is_open_ended
 from fedtrain.cli.main import SUBCOMMANDS
-from fedtrain.optimizers.catalog import is_argument_flag
 from tests.support import REPO, run_cli
 
 PAGES = sorted([REPO / "README.md", *REPO.glob("docs/*.md")])
@@ -97,7 +97,7 @@ def test_links_lead_somewhere(page):
 def known_flags():
     helps = "".join(run_cli(command, "--help").stdout for command in SUBCOMMANDS)
     binaries = "".join(map(text_of, REPO.glob("experiments/**/*.py")))
-    return {*re.findall(r"--(\w+)", helps), *re.findall(r'"-*(\w+)"', binaries)}
+    return {ESCAPED, *re.findall(r"--(\w+)", helps), *re.findall(r'"-*(\w+)"', binaries)}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -109,5 +109,5 @@ def test_the_flags_exist(page, known_flags):
         name
         for name in re.findall(r"(?<![\w-])--([a-z]+(?:_[a-z0-9]+)+)(?![\w<*])", text)
         if name not in known and name.removeprefix("no") not in known
-        if not is_argument_flag(name)
+        if not is_open_ended(name.removeprefix("no"))
     ]

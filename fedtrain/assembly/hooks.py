@@ -38,14 +38,16 @@ def build_hooks(
     """Users' hooks come after evaluation and before selection, so each sees what it needs."""
     settings = config.hooks
     workers = config.engine.workers if config.engine.engine == "local" else None
-    participation = ClientTable("participation.csv", settings.max_client_file_mb)
+    participation = ClientTable(
+        "participation.csv", Participation.name, settings.max_client_file_mb
+    )
     hooks: list[Hook] = [Participation(participation)]
     views: list[View] = [participation, *([TensorBoard()] if settings.tensorboard else [])]
     if settings.rounds_per_eval and (data.test or data.validation):
         if count := settings.num_eval_clients:
             test, validation = _sample(data.test, count), _sample(data.validation, count)
             data = dataclasses.replace(data, test=test, validation=validation)
-        scores = ClientTable("clients.csv", settings.max_client_file_mb)
+        scores = ClientTable("clients.csv", Evaluation.name, settings.max_client_file_mb)
         evaluation = Evaluation(
             data,
             functools.partial(Evaluator, backend, model_fn, data.task, config.run.seed, workers),
@@ -56,7 +58,8 @@ def build_hooks(
             fine_tuning=_fine_tuning(config, backend, data, model_fn),
         )
         hooks.append(evaluation)
-        views.append(scores)
+        if evaluation.scores_each_client:
+            views.append(scores)
         if data.task.kind == "classification":
             hooks.append(LabelMix(data))
     own_hooks = [*map(_load_hook, settings.hooks), *extra_hooks]

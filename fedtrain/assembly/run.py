@@ -1,12 +1,13 @@
 """`fedtrain.run`: the loop, given what it needs to drive and to resume other programs' runs."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.assembly import own_flags
-from fedtrain.checkpoint import changes
+from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.compat import saved_models
@@ -40,8 +41,8 @@ def run(
 ) -> Any:
     """Runs a process to `total_rounds`, from the newest sound checkpoint if there is one.
 
-    A round is: cohort, `next`, hooks, row, then the checkpoint if one is due. On SIGTERM, SIGINT or
-    SIGUSR1 it saves the last finished round and raises SystemExit(128 + the signal's number).
+    A round is: cohort, `next`, hooks, row, then the checkpoint if one is due. On SIGTERM, SIGINT,
+    SIGUSR1 or SIGHUP it saves the last finished round and raises SystemExit(128 + its number).
 
     Args:
       process: Has `initialize()`, and `next(state, client_data)` that gives `(state, metrics)`.
@@ -74,11 +75,15 @@ def run(
     )
     if not hasattr(total_rounds, "__index__") or total_rounds < 0:
         raise UsageError(f"total_rounds must be a whole number from 0 up, not {total_rounds!r}.")
+    folder = None if output_dir is None else open_folder(output_dir)
+    if folder:
+        prefix = reading.prefix_in_use(folder, settings.checkpoint_prefix)
+        settings = dataclasses.replace(settings, checkpoint_prefix=prefix)
     return rounds.run(
         support.adapt(process),
         client_datasets_fn,
         operator.index(total_rounds),
-        None if output_dir is None else open_folder(output_dir),
+        folder,
         settings,
         hooks=hooks,
         config=config if config and "model" in config else _settings_of(process, config or {}),
@@ -88,6 +93,7 @@ def run(
         warm_start=warm_start,
         started_at=started_at,
         read_foreign=saved_models.read_checkpoint,
+        changeable=_changeable_part(process),
     )
 
 
@@ -106,6 +112,15 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
             settings |= announced("algorithm", method.algorithm, every_attribute=True)
     settings |= given
     return {**settings, **own_flags.to_check({*settings, "model"})}
+
+
+def _changeable_part(process: Any) -> Callable[[Any], Any]:
+    """Of our processes' states, a user's code gets hold of the algorithm's alone."""
+    if not type(process).__module__.startswith("fedtrain."):
+        return lambda state: state
+    if isinstance(process, FederatedProcess) and is_own_algorithm(process.method.algorithm):
+        return lambda state: state.algorithm_state["server"]
+    return lambda state: None
 
 
 def is_own_algorithm(algorithm: Any) -> bool:

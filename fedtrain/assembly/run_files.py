@@ -1,15 +1,11 @@
 """A run's settings on the console and in its folder, and its final model."""
 
-import io
 import json
 import logging
 import math
 import shlex
-import tempfile
 import textwrap
-import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
@@ -18,15 +14,17 @@ from fedtrain.assembly.config import ESCAPED, OPTIONS, Config, repeatable
 from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.core.csv_text import csv_line
+from fedtrain.core.csv_text import csv_bytes, csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
 from fedtrain.models.arguments import is_model_flag
-from fedtrain.storage.folder import RunFolder
+from fedtrain.storage.ownership import OwnFiles, marked
+from fedtrain.storage.staging import scratch_folder
 
 MODEL_FILE = "model.keras"
+FLAGS_FILE = "config.flags"
 
 _WEIGHTS_FILE = "model.weights.h5"
 _ALWAYS_SHOWN = (
@@ -70,17 +68,13 @@ def describe_settings(
 class SettingsFiles(View):
     """hparams.csv and config.flags."""
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
-        if folder is None:
-            return
-        files = {
-            "hparams.csv": _table(checkpoint.settings),
-            "config.flags": _flags(checkpoint.config),
-        }
-        for name, text in files.items():
-            content = text.encode(errors="replace")
-            if _read(folder, name) != content:
-                folder.write(name, content)
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        return dict.fromkeys(("hparams.csv", FLAGS_FILE), "model" in saved.config)
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        if files:
+            files.write("hparams.csv", csv_bytes(_table(checkpoint.settings)))
+            files.write(FLAGS_FILE, _flags(checkpoint.config).encode())
 
 
 def _texts(settings: dict[str, Any]) -> dict[str, str]:
@@ -124,46 +118,43 @@ class FinalModel(View):
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
-        self._folder = folder
-        if folder is None or not folder.entry(MODEL_FILE):
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        # Release 0.1.0, which gave runs no id, did not mark its models either.
+        return {MODEL_FILE: saved.finished or saved.run_id is None}
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        self._files = files
+        if files is None:
             return
-        if checkpoint.path is None:
-            moved_to = folder.set_aside(MODEL_FILE)
-            _log.warning("Moved a %s that no checkpoint accounts for to %s.", MODEL_FILE, moved_to)
+        if checkpoint.path is None and files.folder.entry(MODEL_FILE):
+            files.set_aside(MODEL_FILE, "no checkpoint accounts for")
         elif not checkpoint.finished:  # It is of an earlier end, which the run now goes past.
-            folder.remove(MODEL_FILE)
+            for name in (MODEL_FILE, _WEIGHTS_FILE):
+                files.remove(name, also=saving.holding(checkpoint.state.model))
+            if files.folder.entry(MODEL_FILE):
+                files.set_aside(MODEL_FILE, "is not as fedtrain wrote it")
 
     def finish(self, checkpoint: Checkpoint) -> None:
-        if self._folder is None:
+        if (files := self._files) is None:
             return
+        _log.info("Results: %s", files.folder.location(RESULTS_FILE))
+        is_current = saving.holding(checkpoint.state.model)
+        name, content = self._model_file(checkpoint)
+        if name == _WEIGHTS_FILE:
+            files.claim([name], "take the model with `fedtrain export`", also=is_current)
+        # The rest of such a file holds the time at which it was saved.
+        if not (files.is_ours(name, also=is_current) and is_current(files.folder.read(name))):
+            files.write(name, marked(content))
+        _log.info("Model:   %s", files.folder.location(name))
+
+    def _model_file(self, checkpoint: Checkpoint) -> tuple[str, bytes]:
         checkpoint.state.model.assign_weights_to(self._model)
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, MODEL_FILE)
+        with scratch_folder() as scratch:
+            path = scratch / MODEL_FILE
             try:
                 saving.save_keras(self._model, path)
             except UsageError as error:
                 _log.warning("%s\nOnly its weights are saved.", error)
-                path = path.with_name(_WEIGHTS_FILE)
+                path = scratch / _WEIGHTS_FILE
                 self._model.save_weights(path)
-            found = _weights_in(_read(self._folder, path.name))
-            if found is None or found != _weights_in(path.read_bytes()):
-                self._folder.publish(path.name, path)
-        _log.info("Results: %s", self._folder.location(RESULTS_FILE))
-        _log.info("Model:   %s", self._folder.location(path.name))
-
-
-def _read(folder: RunFolder, name: str) -> bytes:
-    try:
-        return folder.read(name)
-    except FileNotFoundError:
-        return b""
-
-
-def _weights_in(keras_file: bytes) -> bytes | None:
-    """The rest of such a file holds the time at which it was saved."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(keras_file)) as archive:
-            return None if archive.testzip() else archive.read(_WEIGHTS_FILE)
-    except (zipfile.BadZipFile, KeyError, OSError, ValueError, NotImplementedError, EOFError):
-        return None
+            return path.name, path.read_bytes()

@@ -1,8 +1,8 @@
 """Turns a sweep's command line into cells, each with the flags of a `fedtrain train`."""
 
 import dataclasses
-import json
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, is_open_ended,
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
 from fedtrain.report.comparison import INCIDENTAL
-from fedtrain.storage.folder import RunFolder, open_folder
+from fedtrain.storage.folder import RunFolder
 from fedtrain.sweep import grid
 from fedtrain.sweep.cell_process import Job
 
@@ -27,7 +27,7 @@ class Cell:
         return grid.cell_name(self.varied)
 
     def given(self, **defaults: Any) -> dict[str, Any]:
-        place = {"root_output_dir": _absolute(self.sweep), "exp_name": self.name}
+        place = {"root_output_dir": self.sweep.path(), "exp_name": self.name}
         return {**defaults, **self.fixed, **self.varied, **place}
 
     def mistake(self) -> str | None:
@@ -53,29 +53,32 @@ class Cell:
             program,
             ["train", *(f"--{name}={text_of(value)}" for name, value in given.items())],
             os.getcwd(),
-            _absolute(self.sweep),
+            self.sweep.path(),
             None if has_own_code else process_key,
             time.time() + secs - (time.monotonic() - started_at) if secs else None,
         )
 
-    def note_finished(self) -> None:
-        self.sweep.write(self._note_name, self._note())
-
-    def was_finished_as_asked(self) -> bool:
-        """With other flags, a finished cell goes to `train` again, which extends or refuses it."""
-        return bool(
-            open_folder(self.sweep, self.name).entry("results.csv")
-            and self.sweep.entry(self._note_name)
-            and self.sweep.read(self._note_name) == self._note()
-        )
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The flags that decide what it ends with."""
+        return {name: value for name, value in self.given().items() if name not in INCIDENTAL}
 
     @property
-    def _note_name(self) -> str:
-        return f"logs/{self.name}.finished"
+    def inputs(self) -> list[str]:
+        """The paths of the data and the code that it reads."""
+        given = self.given()
+        paths = [str(given.get(name) or "") for name in ("data", "test_data")]
+        for reference in (str(given.get(name) or "") for name in ("model", "algorithm")):
+            source = reference.rpartition(":")[0] or reference
+            paths.append(source if source.endswith((".py", ".keras")) else _file_of(reference))
+        return list(filter(None, paths))
 
-    def _note(self) -> bytes:
-        asked = {name: value for name, value in self.given().items() if name not in INCIDENTAL}
-        return json.dumps(asked, sort_keys=True).encode()
+
+def _file_of(reference: str) -> str:
+    """Finds the file of a `module:name` without importing it. A built-in name has none."""
+    *packages, module = reference.rpartition(":")[0].split(".")
+    files = (os.path.join(top or ".", *packages, f"{module}.py") for top in (".", *sys.path))
+    return next(filter(os.path.isfile, files), "") if module else ""
 
 
 def make_cells(
@@ -104,7 +107,3 @@ def _checked_axis(text: str) -> grid.Axis:
         if name not in OPTIONS and not is_open_ended(name):
             raise UsageError(f"--grid={text}: {unknown_flag(name, OPTIONS)}")
     return grid.Axis(names, axis.steps)
-
-
-def _absolute(folder: RunFolder) -> str:
-    return os.path.abspath(str(folder)) if folder.is_local else str(folder)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from fedtrain.backends import catalog as backends
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.settings import BACKENDS
 from fedtrain.checkpoint import reading
+from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
 from fedtrain.core.settings import build, setting
@@ -21,11 +22,12 @@ from fedtrain.data import inference
 from fedtrain.data.clients import Task
 from fedtrain.data.settings import DataSettings
 from fedtrain.evaluation.evaluator import Evaluator
-from fedtrain.hooks.selection import best_model
+from fedtrain.hooks.selection import BestRecord, best_model
 from fedtrain.models import arguments
 from fedtrain.models.building import build_model, weights_of
 from fedtrain.models.model_fn import ModelFn, layers_fingerprint
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
+from fedtrain.storage.staging import scratch_folder
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +50,10 @@ class ModelChoice:
         if self.round not in ("latest", "best") and not self.round.isdecimal():
             raise UsageError(f"--round takes latest, best or a round's number, not {self.round!r}.")
 
+    @property
+    def round_num(self) -> int | None:
+        return int(self.round) if self.round.isdecimal() else None
+
 
 @dataclasses.dataclass(frozen=True)
 class ReadingSettings:
@@ -61,6 +67,15 @@ class ReadingSettings:
     encoding: str | None = setting(None, "A text file's encoding, where the guess is wrong.")
 
 
+def best_of(folder: RunFolder, saved: Checkpoint) -> BestRecord:
+    if not (best := best_model(saved.hook_results)):
+        raise UsageError(
+            f"{folder} has kept no best model. Train with --best_metric, or give "
+            "--round=latest or a round's number."
+        )
+    return best
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
     folder: RunFolder
@@ -68,14 +83,16 @@ class TrainedModel:
     weights: ModelWeights
     settings: dict[str, Any]
     assets: dict[str, Any]
-    reference: str  # As for --model.
+    reference: str | Callable[[], Any]  # As for --model.
 
     @classmethod
     def load(cls, location: str, choice: ModelChoice) -> "TrainedModel":
         """Reads the checkpoint. The backend and the user's code load only with `build`."""
         folder = open_folder(location)
-        round_num = int(choice.round) if choice.round.isdecimal() else None
-        saved = reading.load_checkpoint(folder, round_num)
+        return cls.of(folder, reading.load_checkpoint(folder, choice.round_num), choice)
+
+    @classmethod
+    def of(cls, folder: RunFolder, saved: Checkpoint, choice: ModelChoice) -> "TrainedModel":
         if not (isinstance(saved.state, ServerState) and saved.assets and "model" in saved.config):
             raise UsageError(
                 f"{folder} was not made by `fedtrain train`, so it does not say what its model and "
@@ -83,11 +100,7 @@ class TrainedModel:
             )
         weights, round_num = saved.state.model, saved.round_num
         if choice.round == "best":
-            if not (best := best_model(saved.hook_results)):
-                raise UsageError(
-                    f"{folder} has kept no best model. Train with --best_metric, or give "
-                    "--round=latest or a round's number."
-                )
+            best = best_of(folder, saved)
             weights, round_num = best.weights, best.round_num
             _log.info("The best %s is %.4g, at round %d.", best.metric, best.value, round_num)
         _log.info("Loaded %s (round %d)", saved.path, round_num)
@@ -111,15 +124,17 @@ class TrainedModel:
 
     def build(self) -> Any:
         """Returns the Keras model with these weights."""
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             reference = self.reference
-            if reference.startswith(FROM_PYTHON):
-                reference = self._copy_of_final_model(Path(scratch))
+            if str(reference).startswith(FROM_PYTHON):
+                reference = self._copy_of_final_model(scratch)
             model_fn = ModelFn(reference, self.task)
             self.start_backend()
             defaults = model_fn.defaults()
             recorded = {flag: self.settings[flag] for flag in defaults if flag in self.settings}
-            model_fn = ModelFn(reference, self.task, arguments.parse(recorded, defaults, reference))
+            model_fn = ModelFn(
+                reference, self.task, arguments.parse(recorded, defaults, str(reference))
+            )
             model = build_model(model_fn, self.settings["seed"])
         self._check_is_same(model)
         self.weights.assign_weights_to(model)

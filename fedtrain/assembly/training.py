@@ -62,7 +62,10 @@ class Objects:
 def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> Any:
     """Trains with the flags in `given`, from the run's newest checkpoint. Returns the state."""
     started_at, objects = time.monotonic(), objects or Objects()
-    folder = Config.from_flags(given).folder  # Before any code of the user's can change directory.
+    config = Config.from_flags(given)
+    folder = config.folder  # Before any code of the user's can change the working directory.
+    prefix = reading.prefix_in_use(folder, config.checkpoints.checkpoint_prefix)
+    given = {**given, "checkpoint_prefix": prefix}
     config, data, settings, saved, source = _prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)

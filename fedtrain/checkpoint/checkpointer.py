@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from fedtrain.checkpoint import changes, reading, recovery
+from fedtrain.checkpoint import changes, recovery
 from fedtrain.checkpoint.array_file import Workspace
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.format import Snapshot
@@ -16,6 +16,7 @@ from fedtrain.checkpoint.store import CheckpointStore
 from fedtrain.core.errors import FedtrainError
 from fedtrain.storage.folder import RunFolder
 from fedtrain.storage.lock import acquire_lock
+from fedtrain.storage.ownership import OwnFiles
 
 # Reads another program's checkpoint, or returns None if its format is unknown. It is given the
 # path, the round in its name, a `template` of the state, and the `config` of the run that goes on.
@@ -35,6 +36,7 @@ class Checkpointer:
         self._settings, self._read_foreign = settings, read_foreign
         self._lock = acquire_lock(folder, settings.lease_secs)
         self.store = CheckpointStore(folder, settings.checkpoint_prefix, self._lock.check)
+        self.files = OwnFiles(folder, self._lock.check)
         self._workspace = Workspace()
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "fedtrain-checkpoint")
         self._in_flight: concurrent.futures.Future[None] | None = None
@@ -53,9 +55,16 @@ class Checkpointer:
             self._lock.release()
 
     def check_lock(self) -> None:
-        self._lock.check()
+        """For every round. A bucket is asked only before a write, since asking is slow there."""
+        if self.store.folder.is_local:
+            self._lock.check()
 
-    def resume(self, fresh: Checkpoint, config: changes.Config) -> Checkpoint | None:
+    def resume(
+        self,
+        fresh: Checkpoint,
+        config: changes.Config,
+        check: Callable[[Checkpoint | None], None] = lambda saved: None,
+    ) -> Checkpoint | None:
         """Recovers, and returns the run to go on with, or None if it is to begin as `fresh`."""
         allow_change = self._settings.allow_config_change
         checkpoint = recovery.recover(
@@ -65,25 +74,20 @@ class Checkpointer:
             read_foreign=functools.partial(
                 self._read_foreign, template=fresh.state, config=fresh.config
             ),
+            check=check,
         )
         if checkpoint:
             self._newest_round = checkpoint.round_num
-            if checkpoint.finished:  # No later save will finish a prune that was cut short.
-                self.store.prune(self._settings.keep_checkpoints, checkpoint.round_num)
-        else:
-            self._warn_of_another_prefix()
+            self._prune(checkpoint.round_num)  # Before any write, so that it can free a full disk.
         self._saved_at = time.monotonic()
         return checkpoint
 
-    def _warn_of_another_prefix(self) -> None:
-        other = reading.open_store(self.store.folder)
-        if other.prefix != self.store.prefix and (names := other.names()):
-            _logger.warning(
-                "Starting a new run beside %s, which is left as it is. To go on from that one, "
-                "use --checkpoint_prefix=%s.",
-                other.folder.location(names[-1][1]),
-                other.prefix,
-            )
+    def renew(self, checkpoint: Checkpoint) -> None:
+        """Saves the round that the job resumed from again, now that the run ends there."""
+        self.store.renew(Snapshot.take(checkpoint, self.store.prefix, self._workspace))
+
+    def _prune(self, round_num: int) -> None:
+        self.store.prune(self._settings.keep_checkpoints, round_num, self._settings.keep_every)
 
     def is_due(self, checkpoint: Checkpoint) -> bool:
         """Also raises, without waiting, if the save in flight has failed."""
@@ -138,18 +142,22 @@ class Checkpointer:
                 f"{error.filename} appeared while this job held the folder, so round {round_num} "
                 "was not saved. Make sure that nothing else writes there, and run again."
             ) from error
-        self.store.prune(self._settings.keep_checkpoints, round_num)
+        self._prune(round_num)
 
 
 class NoCheckpoints:
     """Takes the place of a `Checkpointer` in a run that has no folder."""
 
     saves = False
+    files = None
 
     def check_lock(self) -> None:
         pass
 
-    def resume(self, fresh: Checkpoint, config: changes.Config) -> None:
+    def resume(self, fresh: Checkpoint, config: changes.Config, check: object) -> None:
+        pass
+
+    def renew(self, checkpoint: Checkpoint) -> None:
         pass
 
     def is_due(self, checkpoint: Checkpoint) -> bool:

@@ -8,13 +8,15 @@ import dataclasses
 import datetime
 import enum
 import functools
+import json
 import math
 import struct
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from fedtrain.checkpoint import frames
 from fedtrain.core import nest
@@ -107,6 +109,30 @@ class Encoder:
         # Sums and products round differently in the other order, so it is part of the state.
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         return {"array": [name, spec, shape, order]}
+
+
+class Fingerprint(NamedTuple):
+    digest: int
+    num_bytes: int
+
+
+def fingerprint(value: Any) -> Fingerprint:
+    """Returns what tells a nest from any other, without copying its arrays."""
+    encoder = Encoder()
+    try:
+        text = json.dumps(encoder.encode(value, "state")).encode()
+    except RecursionError:
+        raise containing_itself() from None
+    digest = xxhash.xxh3_64(text)
+    for array in encoder.arrays.values():
+        if array.nbytes:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    num_bytes = len(text) + sum(array.nbytes for array in encoder.arrays.values())
+    return Fingerprint(digest.intdigest(), num_bytes)
+
+
+def containing_itself() -> UsageError:
+    return UsageError("Cannot save a state or a hook's results that contain themselves.")
 
 
 def _unsupported(path: str, what: str) -> UsageError:

@@ -15,7 +15,7 @@ from fedtrain.checkpoint.errors import (
 )
 from fedtrain.checkpoint.history import History
 from fedtrain.core import ties
-from fedtrain.core.errors import StorageError, UsageError
+from fedtrain.core.errors import StorageError
 from fedtrain.core.retries import with_retries
 from fedtrain.core.state import ServerState
 from fedtrain.storage.folder import Content, Entry, RunFolder
@@ -69,9 +69,7 @@ class Snapshot:
         try:
             nests = {name: encoder.encode(getattr(checkpoint, name), name) for name in names}
         except RecursionError:
-            raise UsageError(
-                "Cannot save a state or a hook's results that contain themselves."
-            ) from None
+            raise codec.containing_itself() from None
         members = {
             "round": int(checkpoint.round_num),
             "prefix": prefix,

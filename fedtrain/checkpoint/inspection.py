@@ -1,6 +1,8 @@
 """What `status` and `verify` find out about a run. Nothing here changes it."""
 
+import contextlib
 import dataclasses
+import time
 from typing import Any
 
 from fedtrain.checkpoint import format, manifest, reading
@@ -101,6 +103,24 @@ def status(folder: RunFolder) -> dict[str, Any]:
         "events": list(newest.events) if newest else [],
         "config": newest.settings if newest else {},
     }
+
+
+def status_with_progress(folder: RunFolder) -> dict[str, Any]:
+    """Adds what a list of runs shows besides."""
+    found = status(folder)
+    restarts = sum(event["kind"] == "restart" for event in found["events"])
+    secs = _secs_since_progress(folder, found["checkpoint"] or "")
+    return {**found, "restarts": restarts, "secs_since_progress": secs}
+
+
+def _secs_since_progress(folder: RunFolder, checkpoint: str) -> float | None:
+    """Each round adds to results.csv, also between checkpoints."""
+    names = ["results.csv", f"{checkpoint.rpartition('/')[2]}/{manifest.NAME}"]
+    times = []
+    for name in names:
+        with contextlib.suppress(OSError):
+            times.append(folder.modified_at(name))
+    return round(max(0.0, time.time() - max(times)), 1) if times else None
 
 
 def _latest_metrics(history: History) -> tuple[Row, dict[str, int | None]]:

@@ -1,7 +1,9 @@
 """Reads runs and checkpoints without taking the lock or changing anything."""
 
 import logging
+import os
 import re
+from collections.abc import Iterator
 
 from fedtrain.checkpoint import format, manifest
 from fedtrain.checkpoint.contents import Checkpoint
@@ -64,6 +66,42 @@ def open_store(folder: RunFolder, prefix: str | None = None) -> CheckpointStore:
     return CheckpointStore(folder, _detect_prefix(folder) if prefix is None else prefix)
 
 
+def find_runs(folder: RunFolder, seen: set[str] | None = None) -> Iterator[RunFolder]:
+    """Yields the runs in or under a folder, by name. Links are followed, each to one visit."""
+    seen = set() if seen is None else seen
+    place = os.path.realpath(folder.path()) if folder.is_local else folder.path()
+    if place in seen or (folder.is_local and not os.path.isdir(place)):
+        return
+    seen.add(place)
+    try:
+        entries = folder.list()
+    except PermissionError:
+        _logger.warning("Passing over %s, which may not be read.", folder)
+        return
+    if open_store(folder).names():
+        yield folder
+        return
+    for name, entry in sorted(entries.items()):
+        if entry.kind != "file" and not name.startswith("."):
+            yield from find_runs(open_folder(folder, name), seen)
+
+
+def prefix_in_use(folder: RunFolder, wanted: str) -> str:
+    """Returns `wanted`, unless the folder holds a run that was begun with another prefix."""
+    if open_store(folder, wanted).names():
+        return wanted
+    other = open_store(folder)
+    for _, name in reversed(other.names()):
+        if _prefix_of(folder, name) == other.prefix:
+            _logger.warning(
+                "This run goes on with the checkpoints that it has, such as %s. "
+                "--checkpoint_prefix=%s is for a new run, under another --exp_name.",
+                *(folder.location(name), wanted),
+            )
+            return other.prefix
+    return wanted
+
+
 def no_run_error(folder: RunFolder) -> NoCheckpointError:
     entries = with_retries(folder.list, str(folder))
     if not entries:
@@ -82,10 +120,14 @@ def _detect_prefix(folder: RunFolder) -> str:
     if all(round_in_name(name, DEFAULT_PREFIX) is not None for name in numbered):
         return DEFAULT_PREFIX
     for name in sorted(numbered, key=lambda name: round_in_name(name, DEFAULT_PREFIX) is None):
-        try:
-            prefix = format.read_manifest(folder, name).get("prefix")
-        except (FedtrainError, OSError):
-            continue
+        prefix = _prefix_of(folder, name)
         if isinstance(prefix, str) and round_in_name(name, prefix) is not None:
             return prefix
     return DEFAULT_PREFIX
+
+
+def _prefix_of(folder: RunFolder, name: str) -> object:
+    try:
+        return format.read_manifest(folder, name).get("prefix")
+    except (FedtrainError, OSError):
+        return None

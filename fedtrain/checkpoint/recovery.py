@@ -61,14 +61,17 @@ def recover(
     settings: CheckpointSettings,
     accept: Callable[[Checkpoint], Checkpoint],
     read_foreign: ForeignReader | None = None,
+    check: Callable[[Checkpoint | None], None] = lambda saved: None,
 ) -> Checkpoint | None:
     """Returns what `accept` makes of the newest sound checkpoint, or None to start afresh.
 
-    `accept` raises if the checkpoint is not for this run. The caller holds the folder's lock.
+    `accept` raises if the checkpoint is not for this run. `check` is given it as it was
+    saved, an empty one if ours are all damaged, or None; it may raise too. The caller
+    holds the folder's lock.
     """
-    checkpoint, damaged = find_newest_sound(store, read_foreign)
-    if checkpoint:
-        checkpoint = accept(checkpoint)
+    saved, damaged = find_newest_sound(store, read_foreign)
+    checkpoint = saved and accept(saved)
+    check(saved or (Checkpoint(None) if any(damage.is_ours for damage in damaged) else None))
     _check_that_falling_back_is_safe(store, settings, checkpoint, damaged)
     for damage in damaged:
         _clear_away(store, damage, quarantine=settings.on_corrupt == "quarantine")

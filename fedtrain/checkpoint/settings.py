@@ -29,6 +29,12 @@ class CheckpointSettings:
     keep_checkpoints: int = _free(
         5, "How many of the newest checkpoints to keep, besides the first.", minimum=2
     )
+    keep_every: int = _free(
+        0,
+        "Also keep each checkpoint whose round is a multiple of this; 0 is none.",
+        minimum=0,
+        added_later=True,
+    )
     on_corrupt: str = _free(
         "delete",
         "What to do with a corrupt checkpoint that is newer than the one resumed from.",

@@ -47,10 +47,14 @@ def main(argv: list[str]) -> int:
             part = take_rows(x, rows)
             outputs = evaluator.predict(trained.weights, part)
             own = _columns(task, trained.assets, part, outputs, from_logits)
-            columns: Columns = {
-                f"input_{name}" if name in own else name: values[rows]
-                for name, values in inputs.identifiers.items()
-            }
+            columns: Columns = {}
+            for name, values in inputs.identifiers.items():
+                header = name
+                while header in own or (
+                    header != name and header in {*inputs.identifiers, *columns}
+                ):
+                    header = f"input_{header}"
+                columns[header] = values[rows]
             columns.update(own)
             if not start:
                 sys.stdout.write(csv_line(columns))

@@ -47,12 +47,9 @@ def main(argv: list[str]) -> int:
 
     from fedtrain.report.page import build_report
     from fedtrain.report.runs import load_runs
+    from fedtrain.report.writing import write_report
 
-    found = [
-        (location, run)
-        for location in locations
-        for run in load_runs(location, with_later_defaults)
-    ]
+    found = load_runs(locations, with_later_defaults)
     uses = collections.Counter(run.name for _, run in found)
     runs = [
         dataclasses.replace(run, name=f"{location}: {run.name}") if uses[run.name] > 1 else run
@@ -65,9 +62,7 @@ def main(argv: list[str]) -> int:
     home = open_folder(locations[0] if len(locations) == 1 else ".")
     folder, page = split_location(settings.output) if settings.output else (home, "report.html")
     beside = page.removesuffix(".html")
-    for name, content in report.files.items():
-        folder.write(f"{beside}/{name}", content)
-    folder.write(page, report.html.encode(errors="replace"))
+    write_report(report, folder, page)
 
     for name, table in report.tables.items():
         is_brief = name.startswith("clients_") and len(table.rows) <= _MAX_CLIENTS_PRINTED

@@ -1,9 +1,13 @@
 """`fedtrain resume`: carries on a run with the settings in its checkpoint."""
 
+import shlex
+
 from fedtrain.assembly import config
+from fedtrain.assembly.run_files import FLAGS_FILE
 from fedtrain.checkpoint import reading
+from fedtrain.checkpoint.errors import CorruptCheckpointError
 from fedtrain.cli import flags
-from fedtrain.core.errors import UsageError
+from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.storage.folder import open_folder, split_location
 
 USAGE = """fedtrain resume RUN [--flag=value ...]
@@ -27,7 +31,16 @@ def main(argv: list[str]) -> int:
             f"{parent}`, or start a new run from it with `fedtrain train --init_from={folder}`."
         )
     # Damage is for the loop to report and clear away, unless nothing sound is left.
-    saved = (reading.find_checkpoint(folder) or reading.load_checkpoint(folder)).config
+    try:
+        saved = (reading.find_checkpoint(folder) or reading.load_checkpoint(folder)).config
+    except CorruptCheckpointError as error:
+        words = [f"--flagfile={folder.location(FLAGS_FILE)}", f"--root_output_dir={parent}"]
+        command = shlex.join(["fedtrain", "train", *words, f"--exp_name={name}"])
+        again = f"`{command}`" if folder.entry(FLAGS_FILE) else "the command that began it"
+        raise FedtrainError(
+            f"{error}\nSo its settings cannot be read. Copy the run again or, to train from round "
+            f"0, add --allow_fresh_start to {again}."
+        ) from None
     if "model" not in saved or saved.get("from_python"):
         raise UsageError(
             f"{folder} was started by a Python program, whose code is not in the checkpoint. "

@@ -1,6 +1,7 @@
 """`fedtrain sweep`: a grid of runs, which carries on where the same command left off."""
 
 import dataclasses
+import functools
 import logging
 import signal
 import time
@@ -11,14 +12,19 @@ from absl import flags as absl_flags
 
 from fedtrain.assembly import config
 from fedtrain.checkpoint import reading
+from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.cli import flags
+from fedtrain.core.csv_text import csv_bytes
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
 from fedtrain.core.settings import setting
 from fedtrain.loop.signals import Preempted, Preemption
 from fedtrain.storage.folder import RunFolder, open_folder
+from fedtrain.storage.lock import acquire_lock
+from fedtrain.storage.ownership import OwnFiles, Proof
 from fedtrain.sweep import cell_process, on_machine, plan
 from fedtrain.sweep.cell_process import Outcome
+from fedtrain.sweep.finished_cells import FinishedCells, is_note, note_name
 
 if TYPE_CHECKING:
     from fedtrain.assembly.sweep_cells import Cell
@@ -29,6 +35,7 @@ Trains each combination, for each seed, in a folder of its own under <root_outpu
 (default: runs/sweep). Started again, it skips finished cells and resumes the rest. Other flags go
 to every cell. With --engine=ray the cells are spread over the cluster."""
 
+_SUMMARY_FILE = "summary.csv"
 _log = logging.getLogger(__name__)
 
 
@@ -70,15 +77,33 @@ def main(argv: list[str]) -> int:
     if not folder.entry(plan.PLAN_FILE) and reading.open_store(folder).names():
         raise UsageError(f"{folder} holds a single run. Give the sweep another --exp_name.")
     if settings.cell is not None:
-        return _run_one(folder, cells, settings.cell)
+        return _run_one(OwnFiles(folder), cells, settings.cell)
     mistakes = {cell.name: mistake for cell in cells if (mistake := cell.mistake())}
     if len(mistakes) == len(cells):
         raise UsageError(mistakes[cells[0].name])
-    waiting = _unfinished(folder, cells, mistakes, show=settings.list_cells)
     if settings.list_cells:
+        _unfinished(folder, FinishedCells(OwnFiles(folder)), cells, mistakes, show=True)
         return 0
+    run_cells = functools.partial(
+        _run_all, settings=settings, started_at=started_at, on_ray=on_ray, address=address
+    )
+    lock = acquire_lock(folder, arguments.settings(CheckpointSettings).lease_secs)
+    try:
+        return _sweep(OwnFiles(folder, lock.check), cells, mistakes, run_cells)
+    finally:
+        lock.release()
 
-    plan.write_plan(folder, _plan_of(cells))
+
+def _sweep(
+    files: OwnFiles,
+    cells: Sequence["Cell"],
+    mistakes: Mapping[str, str],
+    run_cells: Callable[..., None],
+) -> int:
+    folder, finished = files.folder, FinishedCells(files)
+    _claim(files, cells, with_table_and_logs=True)
+    waiting = _unfinished(folder, finished, cells, mistakes, show=False)
+    plan.write_plan(files, _plan_of(cells))
     _log.info(
         "%d cells in %s: %d finished before, %d to run. Their output goes to %s/",
         *(len(cells), folder, len(cells) - len(waiting) - len(mistakes), len(waiting)),
@@ -94,17 +119,34 @@ def main(argv: list[str]) -> int:
         if outcome.has_failed:
             _log.info("%s failed: %s", cell, outcome.last_words.partition("\n")[0])
         elif not outcome.status:
-            waiting[outcome.name].note_finished()
+            done = waiting[outcome.name]
+            finished.note(done.name, done.asked, done.inputs)
             _log.info("%s finished", cell)
 
     status = 0
     try:
         with Preemption(True, 0, None) as preemption, preemption.interruptible():
             if waiting:
-                _run_all([*waiting.values()], settings, on_end, started_at, on_ray, address)
+                run_cells([*waiting.values()], on_end=on_end)
     except Preempted as preempted:
         status = int(preempted.code or 1)
-    return _finish(folder, cells, outcomes, status)
+    return _finish(files, cells, outcomes, status)
+
+
+def _claim(files: OwnFiles, cells: Sequence["Cell"], with_table_and_logs: bool) -> None:
+    is_a_sweep, there = files.is_ours(plan.PLAN_FILE), files.folder.list("logs")
+    names = [plan.PLAN_FILE, note_name(cells[0].name), *[_SUMMARY_FILE] * with_table_and_logs]
+    proofs: dict[str, Proof | None] = dict.fromkeys(names)
+    for cell in cells:
+        own = {note_name(cell.name): is_note}
+        own |= (
+            {cell_process.log_name(cell.name): cell_process.is_log} if with_table_and_logs else {}
+        )
+        for name, proof in own.items():
+            if name.removeprefix("logs/") in there:
+                proofs[name] = proof if is_a_sweep else None
+    strangers = [files.in_the_way(name, proof) for name, proof in proofs.items()]
+    files.refuse(strangers, "choose another --exp_name")
 
 
 def _every_grid(argv: list[str]) -> list[str]:
@@ -118,7 +160,7 @@ def _plan_of(cells: Sequence["Cell"]) -> plan.Plan:
     return {cell.name: cell.varied for cell in cells}
 
 
-def _run_one(folder: RunFolder, cells: Sequence["Cell"], index: int) -> int:
+def _run_one(files: OwnFiles, cells: Sequence["Cell"], index: int) -> int:
     """Trains in this process, so that the scheduler's signals and logs work as for `train`."""
     from fedtrain.assembly.training import run_training
 
@@ -128,22 +170,30 @@ def _run_one(folder: RunFolder, cells: Sequence["Cell"], index: int) -> int:
     _log.info("Cell %d of 0 to %d: %s", index, len(cells) - 1, cell.name)
     if mistake := cell.mistake():
         raise UsageError(mistake)
-    plan.write_plan(folder, _plan_of(cells))
+    _claim(files, [cell], with_table_and_logs=False)
+    plan.write_plan(files, _plan_of(cells))
+    finished = FinishedCells(files)
+    finished.stamp(cell.inputs)
     run_training(cell.given())
-    cell.note_finished()
+    finished.note(cell.name, cell.asked, cell.inputs)
     return 0
 
 
 def _unfinished(
-    folder: RunFolder, cells: Sequence["Cell"], mistakes: Mapping[str, str], show: bool
+    folder: RunFolder,
+    finished: FinishedCells,
+    cells: Sequence["Cell"],
+    mistakes: Mapping[str, str],
+    show: bool,
 ) -> dict[str, "Cell"]:
     waiting = {}
     for index, cell in enumerate(cells):
+        finished.stamp(cell.inputs)
         saved = plan.newest_checkpoint(folder, cell.name)
         state = f"at round {saved.round_num}" if saved else "not started"
         if cell.name in mistakes:
             state = f"cannot run: {mistakes[cell.name].splitlines()[0]}"
-        elif saved and saved.finished and cell.was_finished_as_asked():
+        elif saved and saved.finished and finished.is_as_noted(cell.name, cell.asked, cell.inputs):
             state = "finished"
         else:
             waiting[cell.name] = cell
@@ -176,18 +226,19 @@ def _run_all(
 
 
 def _finish(
-    folder: RunFolder, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
+    files: OwnFiles, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
 ) -> int:
     """Prints the table, then what went wrong. Returns the exit status."""
     from fedtrain.report import comparison, summaries
     from fedtrain.report.runs import load_cells
 
+    folder = files.folder
     troubled = {outcome.name for outcome in outcomes if outcome.status}
     groups = comparison.group_runs(
         load_cells(folder, _plan_of(cells), config.with_later_defaults, outdated=troubled)
     )
     table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
-    folder.write("summary.csv", table.to_csv().encode(errors="replace"))
+    files.write(_SUMMARY_FILE, csv_bytes(table.to_csv()))
     print(f"\n{table.to_text()}\n{table.caption}\n", flush=True)
 
     failed: dict[str, list[str]] = {}
@@ -200,7 +251,7 @@ def _finish(
     if status or troubled - {name for names in failed.values() for name in names}:
         _log.warning("The sweep is unfinished. Run the same command again to go on.")
         return status or 128 + signal.SIGTERM
-    _log.info("Table:   %s\nFigures: fedtrain report %s", folder.location("summary.csv"), folder)
+    _log.info("Table:   %s\nFigures: fedtrain report %s", folder.location(_SUMMARY_FILE), folder)
     return int(bool(failed))
 
 

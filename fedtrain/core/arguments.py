@@ -29,14 +29,18 @@ def _arguments(instance: Any, every_attribute: bool, depth: int) -> dict[str, An
         code = getattr(type(instance).__init__, "__code__", None)
         parameters = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ()
         names = [prefix + name for name in parameters for prefix in ("_", "")]
-    found = {}
+    found: dict[str, Any] = {}
     for name in names:
         value = inspect.getattr_static(instance, name, _UNKNOWN)  # Runs none of the user's code.
         if isinstance(value, types.MemberDescriptorType):
             value = getattr(instance, name, _UNKNOWN)
-        if name != "results" and (value := _plain(value, depth)) is not _UNKNOWN:
+        if type(value) is dict and len(value) <= _MAX_ITEMS and name != "results":
+            # Keras numbers the names in its configs, which says nothing of the object.
+            found |= {f"{name.lstrip('_')}.{k}": v for k, v in value.items() if k != "name"}
+        elif name != "results" and value is not _UNKNOWN:
             found[name.lstrip("_")] = value
-    return found
+    described = {name: _plain(value, depth) for name, value in found.items()}
+    return {name: value for name, value in described.items() if value is not _UNKNOWN}
 
 
 def plain(value: Any) -> Any:

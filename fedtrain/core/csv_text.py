@@ -1,14 +1,14 @@
 """Cells for the CSV files that we write: numbers stay exact, and text stays text."""
 
-import csv
-import io
 import re
 from collections.abc import Iterable
 
 import numpy as np
 
-_FORMULA_START = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# Apostrophes before such a start get one more too, so that no two texts give the same cell.
+_FORMULA_START = re.compile(r"'*([\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 
 def csv_cell(value: object) -> str:
@@ -25,9 +25,25 @@ def csv_cell(value: object) -> str:
     return text
 
 
+def original_text(cell: str) -> str:
+    """Undoes `csv_cell`."""
+    return cell[1:] if cell.startswith("'") and csv_cell(cell[1:]) == cell else cell
+
+
+def quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+
+
+def csv_field(value: object) -> str:
+    """Returns a value as it stands between the commas."""
+    return repr(value) if type(value) is float else quoted(csv_cell(value))
+
+
 def csv_line(values: Iterable[object]) -> str:
-    """Returns one quoted CSV record of `csv_cell`s, with its line feed."""
-    line = io.StringIO()
-    # The writer quotes only the line ends that it would write itself, so let it write both.
-    csv.writer(line, lineterminator="\r\n").writerow(map(csv_cell, values))
-    return line.getvalue()[:-2] + "\n"
+    """Returns one record with its line feed. A single blank cell is quoted, to be seen as one."""
+    return (",".join(map(csv_field, values)) or '""') + "\n"
+
+
+def csv_bytes(text: str) -> bytes:
+    """A file's name may hold bytes that are no text. They are spelt out, to keep names apart."""
+    return text.encode(errors="backslashreplace")

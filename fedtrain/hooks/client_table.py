@@ -11,10 +11,10 @@ import numpy as np
 
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
-from fedtrain.core.csv_text import csv_line
-from fedtrain.hooks.growing_file import GrowingFile
+from fedtrain.core.csv_text import csv_bytes, csv_line, original_text, quoted
+from fedtrain.loop.growing_file import GrowingFile
 from fedtrain.loop.views import View
-from fedtrain.storage.folder import RunFolder
+from fedtrain.storage.ownership import OwnFiles
 
 _log = logging.getLogger(__name__)
 
@@ -25,9 +25,10 @@ class ClientTable(View):
     Bytes once written to the buffer never change, so `results` needs no copy.
     """
 
-    def __init__(self, file_name: str, max_megabytes: float) -> None:
-        self._file_name, self._max_bytes = file_name, max_megabytes * 1e6
-        self._folder: RunFolder | None = None
+    def __init__(self, file_name: str, hook_name: str, max_megabytes: float) -> None:
+        self._file_name, self._hook_name = file_name, hook_name
+        self._max_bytes = max_megabytes * 1e6
+        self._files: OwnFiles | None = None
         self._file: GrowingFile | None = None
         self._written: int | None = None  # None while the file needs writing from its start.
         self._replace(b"")
@@ -52,22 +53,34 @@ class ClientTable(View):
         if self._size > self._max_bytes:
             self._thin()
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
-        self._folder = folder
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        results = saved.hook_results.get(self._hook_name)
+        return {self._file_name: isinstance(results, dict) and len(results.get("csv", ())) > 0}
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        self._files = files
+        if files and not self._size:  # It is of rounds that are to be replayed.
+            files.remove(self._file_name)
         self._write()
 
     def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
         self._write()
 
+    def finish(self, checkpoint: Checkpoint) -> None:
+        if self._file and not self._file.is_in_place():
+            self._file.replace(self.results.tobytes())
+
     def close(self) -> None:
         if self._file:
-            self._file.flush()
+            self._file.close()
 
     def _write(self) -> None:
-        if self._folder is None or not self._size or self._written == self._size:
+        if self._files is None or not self._size or self._written == self._size:
             return
-        if self._file is None or self._written is None:
-            self._file = GrowingFile(self._folder, self._file_name, self.results.tobytes())
+        if self._file is None:
+            self._file = GrowingFile(self._files, self._file_name, self.results.tobytes())
+        elif self._written is None:
+            self._file.replace(self.results.tobytes())
         else:
             self._file.append(self.results[self._written :].tobytes())
         self._written = self._size
@@ -86,12 +99,15 @@ class ClientTable(View):
         return list(csv.reader(text))[1:]
 
     def _rewrite(self, columns: list[str], records: Iterable[list[str]]) -> None:
-        padded = (record + [""] * (len(columns) - len(record)) for record in records)
-        self._replace(_encode(itertools.chain([columns], padded)))
+        """The records' cells are as they were read, and must not be escaped a second time."""
+        lines = (",".join(map(quoted, each)) + "," * (len(columns) - len(each)) for each in records)
+        self._replace(csv_bytes(csv_line(columns) + "".join(f"{line}\n" for line in lines)))
+        self._columns = columns
 
     def _replace(self, text: bytes) -> None:
         self._buffer, self._size, self._written = np.zeros(0, np.uint8), 0, None
-        self._columns: list[str] = next(csv.reader([text.partition(b"\n")[0].decode()]))
+        header = next(csv.reader(io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")), [])
+        self._columns = list(map(original_text, header))
         self._append(text)
 
     def _append(self, text: bytes) -> None:
@@ -103,4 +119,4 @@ class ClientTable(View):
 
 
 def _encode(records: Iterable[Iterable[object]]) -> bytes:
-    return "".join(map(csv_line, records)).encode(errors="replace")
+    return csv_bytes("".join(map(csv_line, records)))

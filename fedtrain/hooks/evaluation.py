@@ -14,13 +14,14 @@ from fedtrain.evaluation.evaluator import Evaluator
 from fedtrain.evaluation.fine_tuning import FineTuning, has_pooled_test_set
 from fedtrain.evaluation.tally import Scores
 from fedtrain.hooks.client_table import ClientTable
+from fedtrain.loop.hook_protocol import Scheduled
 
 _SLOW_SECS = 5
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False)
-class Evaluation:
+class Evaluation(Scheduled):
     """Adds `validation/` and `eval/` columns to the row, and each client's scores to a table."""
 
     data: FederatedData
@@ -31,6 +32,7 @@ class Evaluation:
     clients_are_alone: bool = False
     fine_tuning: FineTuning | None = None
     name = "evaluation"
+    is_repeatable = True
     _has_advised = False
 
     @property
@@ -41,12 +43,17 @@ class Evaluation:
     def results(self, saved: dict[str, Any]) -> None:
         self.table.results = saved["csv"]
 
+    @property
+    def scores_each_client(self) -> bool:
+        has_several = max(len(self.data.test), len(self.data.validation)) > 1
+        return has_several or self.clients_are_alone or self.fine_tuning is not None
+
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         return self.make_evaluator()
 
     def __call__(self, state: Any, train_metrics: Any, round_num: int) -> dict[str, Any] | None:
-        if round_num % self.every and round_num != self.last_round:
+        if not self.is_due(round_num) or "eval/evaluation_secs" in train_metrics:
             return None
         started = time.monotonic()
         scores = {

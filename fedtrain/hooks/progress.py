@@ -11,7 +11,7 @@ from tqdm import tqdm
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
 from fedtrain.loop.views import View
-from fedtrain.storage.folder import RunFolder
+from fedtrain.storage.ownership import OwnFiles
 
 _log = logging.getLogger(__name__)
 
@@ -24,11 +24,12 @@ class Progress(View):
 
     def __init__(self) -> None:
         self._bar: Any = None
-        self._latest: Row = {}
+        self._latest: dict[str, tuple[Any, int]] = {}  # Each column's last value, and its round.
+        self._round_num = 0
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
         for row in checkpoint.history:
-            self._latest.update(row)
+            self._note(row)
         self._first_round, self._last_round = checkpoint.round_num, checkpoint.total_rounds or 0
         self._began_at, self._shown_at = time.monotonic(), -math.inf
         if checkpoint.finished and checkpoint.path:
@@ -45,7 +46,7 @@ class Progress(View):
             )
 
     def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
-        self._latest.update(row)
+        self._note(row)
         if self._bar is not None:
             self._bar.set_postfix_str(self._metrics(), refresh=False)
             self._bar.update()
@@ -75,11 +76,21 @@ class Progress(View):
         if self._bar is not None:
             self._bar.close()
 
+    def _note(self, row: Row) -> None:
+        self._round_num = row["round"]
+        for name, value in row.items():
+            if isinstance(value, int | float):
+                self._latest[name] = value, self._round_num
+
     def _metrics(self) -> str:
         columns = ["train/loss"]
         for split in ("validation", "eval"):
             names = [f"{split}/{name}" for name in _HEADLINE_METRICS]
             columns += [name for name in names if name in self._latest][:1]
         columns.append("train/epsilon")
-        shown = [f"{name} {self._latest[name]:.4g}" for name in columns if name in self._latest]
+        shown = []
+        for name in filter(self._latest.__contains__, columns):
+            value, round_num = self._latest[name]
+            age = "" if round_num == self._round_num else f" (round {round_num})"
+            shown.append(f"{name} {value:.4g}{age}")
         return ", ".join(shown) or "no metrics"

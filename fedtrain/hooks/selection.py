@@ -73,6 +73,7 @@ class BestModel:
     """Keeps the weights of the first round with the best value."""
 
     name = "best_model"
+    is_repeatable = True
 
     def __init__(self, criterion: Criterion, expected_by: int, is_required: bool) -> None:
         """A column not seen by round `expected_by` is an error, or if not required, a warning."""

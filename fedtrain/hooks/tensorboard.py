@@ -11,9 +11,10 @@ from typing import Any
 
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
-from fedtrain.hooks.growing_file import GrowingFile
+from fedtrain.core.csv_text import csv_bytes
+from fedtrain.loop.growing_file import GrowingFile
 from fedtrain.loop.views import View
-from fedtrain.storage.folder import RunFolder
+from fedtrain.storage.ownership import OwnFiles
 
 _FOLDER = "tensorboard"
 _OUR_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.fedtrain\.(\d+)")
@@ -24,21 +25,26 @@ class TensorBoard(View):
         self._file: GrowingFile | None = None
         self._began_at = int(time.time())
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
-        if folder is None:
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        return {f"{_FOLDER}/{_file_name(self._began_at, 0)}": True}
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        if files is None:
             return
-        found = [match for name in sorted(folder.list(_FOLDER)) if (match := _OUR_FILE.match(name))]
+        folder = files.folder
+        names = sorted(name for name, entry in folder.list(_FOLDER).items() if entry.kind == "file")
+        found = [match for match in map(_OUR_FILE.fullmatch, names) if match]
         self._began_at, serial = map(int, found[-1].groups()) if found else (self._began_at, 0)
         content = _head(self._began_at, checkpoint.settings) + b"".join(
             _scalars(self._began_at, row) for row in checkpoint.history
         )
         if found and folder.read(f"{_FOLDER}/{found[-1].string}") != content:
             serial += 1  # A TensorBoard that is watching moves on only to a later name.
-        name = f"events.out.tfevents.{self._began_at}.fedtrain.{serial:06d}"
-        self._file = GrowingFile(folder, f"{_FOLDER}/{name}", content)
+        name = _file_name(self._began_at, serial)
+        self._file = GrowingFile(files, f"{_FOLDER}/{name}", content)
         for earlier in found:
             if earlier.string != name:
-                folder.remove(f"{_FOLDER}/{earlier.string}")
+                files.remove(f"{_FOLDER}/{earlier.string}")
 
     def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
         if self._file:
@@ -46,7 +52,11 @@ class TensorBoard(View):
 
     def close(self) -> None:
         if self._file:
-            self._file.flush()
+            self._file.close()
+
+
+def _file_name(began_at: int, serial: int) -> str:
+    return f"events.out.tfevents.{began_at}.fedtrain.{serial:06d}"
 
 
 def _head(began_at: int, config: dict[str, Any]) -> bytes:
@@ -82,7 +92,7 @@ def _scalars(began_at: int, row: Row) -> bytes:
     event = Event(wall_time=began_at + row.get("train/elapsed_secs", 0), step=row["round"])
     for name in sorted(row.keys() - {"round"}):
         if isinstance(row[name], int | float):
-            event.summary.value.add(tag=name, simple_value=row[name])
+            event.summary.value.add(tag=csv_bytes(name).decode(), simple_value=row[name])
     return _record(event)
 
 

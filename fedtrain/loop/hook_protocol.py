@@ -143,6 +143,7 @@ class Hooks:
         self._hooks: dict[str, Any] = self._named(given, {})
         self._saved_results: dict[str, Any] = {}
         self._run: RunInfo | None = None
+        self._warned_of: set[str] = set()
 
     def _named(self, hooks: list[Hook], before: hook_names.Roster) -> dict[str, Any]:
         return dict(zip(hook_names.assign(hooks, self._identities, before), hooks, strict=True))
@@ -213,14 +214,23 @@ class Hooks:
                 stop = True
             elif isinstance(returned, Mapping):
                 metrics.add(returned)
-                if not np.array_equal(returned.get("round", round_num), round_num):
-                    metrics.add({f"{name}/round": returned["round"]})  # The column is ours.
+                if "round" in returned and not np.array_equal(returned["round"], round_num):
+                    self._warn_of_its_round(name)
             elif returned is not None:
                 raise HookError(
                     f"The hook {name} returned a {type(returned).__name__} in round {round_num}. "
                     "Return None, a dict of metrics or fedtrain.STOP."
                 )
         return stop
+
+    def _warn_of_its_round(self, name: str) -> None:
+        if name not in self._warned_of:
+            self._warned_of.add(name)
+            _logger.warning(
+                "The hook %s returns a `round` that is not the round's number, so that value is "
+                "left out. Give it another name.",
+                name,
+            )
 
     def results(self) -> dict[str, Any]:
         """Returns the hooks' results by name, uncopied."""

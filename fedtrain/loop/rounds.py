@@ -16,10 +16,11 @@ from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
+from fedtrain.loop import last_evaluation
 from fedtrain.loop.hook_protocol import Hook, Hooks, RoundMetrics, RunInfo
-from fedtrain.loop.last_finished import LastFinishedRound
+from fedtrain.loop.last_finished import Changeable, LastFinishedRound
 from fedtrain.loop.signals import Preemption
-from fedtrain.loop.views import ResultsTable, View
+from fedtrain.loop.views import ResultsTable, View, claim_files
 from fedtrain.storage.folder import RunFolder
 
 
@@ -38,6 +39,7 @@ def run(
     warm_start: Callable[[Checkpoint], Checkpoint] | None,
     started_at: float | None,
     read_foreign: ForeignReader,
+    changeable: Changeable,
 ) -> Any:
     """Does the work of `fedtrain.run`, which describes the arguments."""
     with contextlib.ExitStack() as stack:
@@ -53,13 +55,12 @@ def run(
             fresh = _fresh_run(process, total_rounds, config, assets, environment)
         job = _Job(process, client_datasets_fn, hook_list, saver, preemption, latest=fresh)
         del fresh  # It holds a whole state.
-        job.resume_or_begin(config, warm_start, folder)
-
-        views = [ResultsTable(saver.check_lock), *views]
+        views = [ResultsTable(), *views]
+        job.resume_or_begin(config, warm_start, views)
         for view in views:
             stack.callback(view.close)
-            view.start(folder, job.latest)
-        job.run_rounds(views)
+            view.start(saver.files, job.latest)
+        job.run_rounds(views, changeable)
         for view in views:
             view.finish(job.latest)
         return job.latest.state
@@ -81,37 +82,77 @@ class _Job:
         self,
         config: changes.Config,
         warm_start: Callable[[Checkpoint], Checkpoint] | None,
-        folder: Any,
+        views: list[View],
     ) -> None:
-        resumed = self.saver.resume(self.latest, config)
-        self.latest = resumed or (warm_start(self.latest) if warm_start else self.latest)
-        roster = self.hooks.start(self.latest, RunInfo(folder, lambda: self.latest))
-        self.latest = dataclasses.replace(self.latest, hook_roster=roster)
-        if not resumed:
-            if not self.latest.history:
-                self._end_round(self.latest.state, RoundMetrics(0), self.latest.elapsed_secs)
-            self._save(wait=True)  # A folder that cannot take a checkpoint fails before round 1.
+        was_finished = True
 
-    def run_rounds(self, views: list[View]) -> None:
+        def check(saved: Checkpoint | None) -> None:
+            nonlocal was_finished
+            # Another program's checkpoint does not say, and is never saved again.
+            was_finished = not saved or saved.total_rounds is None or saved.finished
+            if self.saver.files:
+                claim_files(self.saver.files, views, saved)
+
+        if resumed := self.saver.resume(self.latest, config, check):
+            self._resume(resumed, was_finished)
+            return
+        self._start_hooks(warm_start(self.latest) if warm_start else self.latest)
+        if not self.latest.history:
+            self._end_round(self.latest.state, RoundMetrics(0), self.latest.elapsed_secs)
+        self._save(wait=True)  # A folder that cannot take a checkpoint fails before round 1.
+
+    def _resume(self, resumed: Checkpoint, was_finished: bool) -> None:
+        is_off_schedule = self.hooks.depend_on_the_end(resumed.round_num)
+        replay = last_evaluation.replay_of(resumed, is_off_schedule, was_finished)
+        self._start_hooks(replay.previous if replay else resumed)
+        if replay:
+            before = None
+            if not replay.only_repeatable:
+                results = nest.private_copy(self.hooks.results())
+                before = last_evaluation.before_hooks(self.latest, replay.metrics, results)
+            self._end_round(
+                resumed.state, replay.metrics, resumed.elapsed_secs, before, replay.only_repeatable
+            )
+        if self.latest.finished and (replay or not was_finished):
+            self.latest = dataclasses.replace(self.latest, hook_results=self.hooks.results())
+            self.saver.renew(last_evaluation.for_saving(self.latest))
+
+    def _start_hooks(self, start: Checkpoint) -> None:
+        self.latest = start
+        folder = self.saver.files.folder if self.saver.files else None
+        roster = self.hooks.start(start, RunInfo(folder, lambda: self.latest))
+        self.latest = dataclasses.replace(start, hook_roster=roster)
+
+    def run_rounds(self, views: list[View], changeable: Changeable) -> None:
         if self.latest.finished:
             return
-        last_finished = LastFinishedRound(self.latest, self.hooks.results, self.saver.saves)
+        kept = LastFinishedRound(self.latest, self.hooks.results, changeable, self.saver.saves)
         origin = time.monotonic() - self.latest.elapsed_secs
         try:
             while not self.latest.finished:
                 self.preemption.before_round()
-                state, metrics = self._train(last_finished, origin)
-                last_finished.before_hooks()
-                self._end_round(state, metrics, time.monotonic() - origin)
-                last_finished.update(self.latest)
+                state, metrics = self._train(kept, origin)
+                before = self._before_hooks(kept, metrics)
+                self._end_round(state, metrics, time.monotonic() - origin, before)
+                self.saver.check_lock()
+                kept.update(self.latest)
                 for view in views:
                     view.add_row(metrics.row, self.latest)
                 self.waited_secs = 0.0
                 if self.saver.is_due(self.latest):
                     self._save(wait=self.latest.finished)
         except BaseException as cause:
-            self.saver.save_before_exit(last_finished.get, cause)
+            self.saver.save_before_exit(
+                lambda: (last := kept.get()) and last_evaluation.for_saving(last), cause
+            )
             raise
+
+    def _before_hooks(self, kept: LastFinishedRound, metrics: RoundMetrics) -> Any:
+        kept.before_hooks()
+        if not self.hooks.depend_on_the_end(metrics.round_num):
+            return None
+        results = kept.results_so_far(at_any_cost=metrics.round_num == self.latest.total_rounds)
+        return last_evaluation.before_hooks(self.latest, metrics, results)
 
     def _train(self, last_finished: LastFinishedRound, origin: float) -> tuple[Any, RoundMetrics]:
         metrics = RoundMetrics(self.latest.round_num + 1)
@@ -119,7 +160,7 @@ class _Job:
         with self.preemption.interruptible():
             client_data = self.client_datasets_fn(metrics.round_num)
         prepared = time.monotonic()
-        with self.preemption.interruptible(not last_finished.state_changes_in_place):
+        with self.preemption.interruptible(last_finished.can_interrupt_training):
             last_finished.before_training()
             state, train_metrics = _split(self.process.next(self.latest.state, client_data))
         trained = time.monotonic()
@@ -134,8 +175,15 @@ class _Job:
         metrics.add({name: round(secs, 6) for name, secs in clocks.items()}, "train/")
         return state, metrics
 
-    def _end_round(self, state: Any, metrics: RoundMetrics, elapsed_secs: float) -> None:
-        stopped = self.hooks.call(state, metrics)
+    def _end_round(
+        self,
+        state: Any,
+        metrics: RoundMetrics,
+        elapsed_secs: float,
+        before_hooks: Any = None,
+        only_repeatable: bool = False,
+    ) -> None:
+        stopped = self.hooks.call(state, metrics, only_repeatable)
         self.latest = dataclasses.replace(
             self.latest,
             state=state,
@@ -143,12 +191,13 @@ class _Job:
             stopped=stopped,
             elapsed_secs=elapsed_secs,
             history=self.latest.history.with_row(metrics.row),
+            before_hooks=before_hooks,
         )
 
     def _save(self, wait: bool) -> None:
         started = time.monotonic()
         self.latest = dataclasses.replace(self.latest, hook_results=self.hooks.results())
-        self.saver.save(self.latest, wait)
+        self.saver.save(last_evaluation.for_saving(self.latest), wait)
         self.waited_secs = time.monotonic() - started
 
 

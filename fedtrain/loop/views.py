@@ -1,27 +1,32 @@
 """Views: whatever is derived from the checkpoint, and so can be rebuilt from it."""
 
 import contextlib
-import io
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import History, Row
-from fedtrain.core.csv_text import csv_line
-from fedtrain.core.errors import RunLockedError, StorageError
-from fedtrain.storage.folder import RunFolder
+from fedtrain.core.csv_text import csv_bytes, csv_field
+from fedtrain.core.errors import FedtrainError
+from fedtrain.loop.growing_file import GrowingFile
+from fedtrain.storage.ownership import OwnFiles
 
 RESULTS_FILE = "results.csv"
 
-_UPLOAD_EVERY_SECS = 30
-_logger = logging.getLogger(__name__)
+# A new column means writing the whole table again. Past this many times, that waits until the run
+# has worked so many times longer than the last time took.
+_PROMPT_REWRITES = 8
+_WORK_PER_REWRITE = 50
 
 
 class View:
     """Follows a run. The loop calls these in order, while it holds the folder's lock."""
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        """Returns the files that it writes, and for each whether the run so far has done so."""
+        return {}
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
         """Makes the view match the checkpoint that the job starts from, dropping later rounds.
 
         A new run has just saved its first checkpoint, whose `path` is None and whose rows include
@@ -38,6 +43,24 @@ class View:
         """Called last, however the job ends, if `start` was called."""
 
 
+def claim_files(files: OwnFiles, views: Sequence[View], saved: Checkpoint | None) -> None:
+    """Refuses a folder where a view would write over a stranger's file.
+
+    A file that the run has written, and that was changed since, is later set aside instead: that
+    must not stop a job that a queue has restarted.
+    """
+    is_a_run = saved is not None or files.is_ours(RESULTS_FILE)
+    strangers = []
+    for view in views:
+        for name, is_written in view.names(saved or Checkpoint(None)).items():
+            stranger = files.in_the_way(name)
+            if not is_a_run and files.is_ours(name):  # The user has copied it here.
+                stranger = name
+            if not (is_a_run and is_written and stranger == name):
+                strangers.append(stranger)
+    files.refuse(strangers, "choose another --exp_name")
+
+
 def table_columns(history: History) -> list[str]:
     """Orders the columns for reading: the round, training, the hooks', then the clocks."""
     return sorted(
@@ -47,101 +70,69 @@ def table_columns(history: History) -> list[str]:
 
 
 class ResultsTable(View):
-    """results.csv. On a disk each row is appended; in a bucket the file is replaced at times."""
+    """results.csv."""
 
-    def __init__(self, check_lock: Callable[[], None]) -> None:
-        self._check_lock = check_lock
-        self._file: io.FileIO | None = None
-        self._stale = False
+    def __init__(self) -> None:
+        self._file: GrowingFile | None = None
+        self._rewrites = 0
+        self._next_rewrite_at = 0.0
 
-    def start(self, folder: RunFolder | None, checkpoint: Checkpoint) -> None:
-        self._folder, self._history = folder, checkpoint.history
-        if folder is None:
+    def names(self, saved: Checkpoint) -> dict[str, bool]:
+        return {RESULTS_FILE: True}
+
+    def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        self._history = checkpoint.history
+        if files is None:
             return
-        with self._reporting_failure(folder):
-            try:
-                found = folder.read(RESULTS_FILE)
-            except FileNotFoundError:
-                found = b""
-            is_new_run = checkpoint.path is None or not checkpoint.history
-            if is_new_run and found.count(b"\n") > 2:
-                _logger.warning(
-                    "Moved a %s that no checkpoint accounts for to %s.",
-                    RESULTS_FILE,
-                    folder.set_aside(RESULTS_FILE),
-                )
-                found = b""
-            self._rewrite(folder, found)
+        is_new_run = checkpoint.path is None or not checkpoint.history
+        if is_new_run and files.is_ours(RESULTS_FILE):
+            with files.reporting_failure(RESULTS_FILE):
+                if files.folder.read(RESULTS_FILE).count(b"\n") > 2:
+                    files.set_aside(RESULTS_FILE, "no checkpoint accounts for")
+        self._file = GrowingFile(files, RESULTS_FILE, self._table())
 
     def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
-        self._history, self._stale = checkpoint.history, True
-        if self._folder is None:
+        self._history = checkpoint.history
+        if self._file is None:
             return
-        if not self._folder.is_local:
-            if time.monotonic() - self._written_at >= _UPLOAD_EVERY_SECS:
-                self._upload(self._folder)
-            return
-        with self._reporting_failure(self._folder):
-            if self._file and len(self._columns) == len(self._history.columns):
-                line = _encode_lines([map(row.get, self._columns)])
-                while line:
-                    line = line[self._file.write(line) :]
-                self._stale = False
-            else:
-                self._rewrite(self._folder)
+        started = time.monotonic()
+        if self._lacks_columns() and started >= self._next_rewrite_at:
+            self._file.replace(self._table())
+            self._rewrites += 1
+            if self._rewrites >= _PROMPT_REWRITES:
+                self._next_rewrite_at = started + _WORK_PER_REWRITE * (time.monotonic() - started)
+        else:
+            self._file.append(self._lines([row]))
 
     def finish(self, checkpoint: Checkpoint) -> None:
-        if self._folder:
-            with self._reporting_failure(self._folder):
-                if self._stale or self._was_replaced(self._folder):
-                    self._rewrite(self._folder)
-
-    def _was_replaced(self, folder: RunFolder) -> bool:
-        """An editor may have put another file in the place of the one that we append to."""
-        found = folder.entry(RESULTS_FILE)
-        return found is None or (self._file is not None and found.size != self._file.tell())
+        if self._file:
+            if self._lacks_columns() or not self._file.is_in_place():
+                self._file.replace(self._table())
+            self._file.flush()
 
     def close(self) -> None:
         if self._file:
+            with contextlib.suppress(FedtrainError):  # The job is ending for a reason of its own.
+                if self._lacks_columns():
+                    self._file.replace(self._table())
             self._file.close()
-        elif self._stale and self._folder:
-            with contextlib.suppress(RunLockedError):  # The file is another job's now.
-                self._upload(self._folder)
 
-    def _upload(self, folder: RunFolder) -> None:
-        try:
-            self._rewrite(folder)
-        except OSError as error:  # The rows are safe in the checkpoints.
-            self._written_at = time.monotonic()
-            _logger.warning("Could not update %s: %s", folder.location(RESULTS_FILE), error)
+    def _lacks_columns(self) -> bool:
+        return len(self._places) < len(self._history.columns)
 
-    def _rewrite(self, folder: RunFolder, found: bytes = b"") -> None:
-        columns = self._columns = table_columns(self._history)
-        rows = (map(row.get, columns) for row in self._history)
-        content = _encode_lines([columns or ["round"]]) + _encode_lines(rows)
-        self._check_lock()
-        if content != found:
-            folder.write(RESULTS_FILE, content)
-        self._written_at, self._stale = time.monotonic(), False
-        if folder.is_local:
-            if self._file:
-                self._file.close()
-            self._file = io.FileIO(folder.location(RESULTS_FILE), "a")
+    def _table(self) -> bytes:
+        columns = table_columns(self._history) or ["round"]
+        self._places = {name: place for place, name in enumerate(columns)}
+        return self._lines([dict(zip(columns, columns, strict=True)), *self._history])
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _reporting_failure(folder: RunFolder) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Could not write {folder.location(RESULTS_FILE)}: {error}. Free some space or "
-                "restore access, then run the same command again."
-            ) from error
-
-
-def _encode_lines(lines: Iterable[Iterable[object]]) -> bytes:
-    content = bytearray()
-    for cells in lines:
-        content += csv_line(cells).encode(errors="replace")
-    return bytes(content)
+    def _lines(self, rows: Iterable[Row]) -> bytes:
+        """A row may fill few of many columns, so the work is by its cells, not by the table's."""
+        parts: list[str] = []
+        for row in rows:
+            reached = 0
+            cells = ((self._places[name], row[name]) for name in row if name in self._places)
+            for place, value in sorted(cells):
+                parts += ("," * (place - reached), csv_field(value))
+                reached = place
+            parts += ("," * (len(self._places) - 1 - reached), "\n")
+        return csv_bytes("".join(parts))

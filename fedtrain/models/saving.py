@@ -1,10 +1,18 @@
 """Writes a .keras file that needs nothing of fedtrain's to load."""
 
+import collections
+import io
 import warnings
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ModelWeights
 
 
 def save_keras(model: Any, path: Path) -> None:
@@ -20,6 +28,44 @@ def save_keras(model: Any, path: Path) -> None:
             f"Keras cannot write this model as a .keras file: {cause}\n"
             "Give its custom layers a get_config method, or export a SavedModel."
         ) from error
+
+
+def is_keras_file(content: bytes) -> bool:
+    return bool(_arrays_in(content))
+
+
+def holding(weights: ModelWeights) -> Callable[[bytes], bool]:
+    """Returns a test of whether a .keras or .weights.h5 file is whole, and has these weights."""
+
+    def holds(content: bytes) -> bool:
+        wanted = (_digest(array) for part in weights for array in part.values())
+        return collections.Counter(wanted) <= _arrays_in(content)
+
+    return holds
+
+
+def _arrays_in(content: bytes) -> collections.Counter[int]:
+    import h5py
+
+    found: collections.Counter[int] = collections.Counter()
+
+    def count(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            found[_digest(item[()])] += 1
+
+    try:
+        if content.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                content = b"" if archive.testzip() else archive.read("model.weights.h5")
+        with h5py.File(io.BytesIO(content)) as file:
+            file.visititems(count)
+    except Exception:  # Damage shows as errors of many classes.
+        found.clear()
+    return found
+
+
+def _digest(array: Any) -> int:
+    return xxhash.xxh3_64_intdigest(np.asarray(array).tobytes())
 
 
 def _keep_stock_objectives(model: Any) -> None:

@@ -7,7 +7,6 @@ in `encoder/0`. A layer that its author did not name is known by its class and o
 import io
 import os
 import re
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.models.building import build_model, weights_of
 from fedtrain.storage.folder import split_location
+from fedtrain.storage.staging import scratch_folder
 
 SUFFIXES = (".keras", ".h5")
 
@@ -53,7 +53,7 @@ class KerasFile:
         names = [name for group in weights_of(model) for name in group]
         for number, variable in enumerate([*model.trainable_weights, *model.non_trainable_weights]):
             variable.assign(np.full(variable.shape, number, variable.numpy().dtype))
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             path = os.path.join(scratch, "numbered.weights.h5")
             model.save_weights(path)
             with open(path, "rb") as file:

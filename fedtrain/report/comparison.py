@@ -1,6 +1,7 @@
 """Gathers runs that differ by seed alone into groups, and works out what is compared."""
 
 import dataclasses
+import logging
 import math
 import os
 import re
@@ -9,6 +10,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pandas as pd
 
+from fedtrain.core.settings import options_of
+from fedtrain.data.settings import DataSettings
 from fedtrain.evaluation.metrics import higher_is_better
 from fedtrain.report.runs import Run
 
@@ -18,8 +21,11 @@ INCIDENTAL = {
     *("allow_config_change", "on_corrupt", "keep_checkpoints", "checkpoint_prefix"),
     *("rounds_per_checkpoint", "checkpoint_every_secs", "max_wall_secs", "lease_secs"),
     *("allow_fresh_start", "data_cache_dir", "data_mirror", "max_client_file_mb"),
+    "keep_every",
 }
 _SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "model", "partition", "data")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +65,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ignored = set(INCIDENTAL)
     if len(_split_by(["data_fingerprint"], started)) == 1:  # The same data, wherever it lay.
         ignored |= {"data", "test_data"}
+    ignored |= _own_incidental_flags(started)
     saved = [name for run in started for name in run.settings]
     differing = [
         name
@@ -71,11 +78,16 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         judged = runs if name in varied else started
         if len(_split_by([*telling, name], judged)) > len(_split_by(telling, judged)):
             telling.append(name)
+    if _mixes_data(started) and "data_fingerprint" not in telling:
+        telling.append("data_fingerprint")
+    folders = {name: _common_folder(run.settings.get(name, "") for run in runs) for name in telling}
     groups = []
     for values, members in _split_by(telling, runs).items():
         fullest = max((run.settings for run in members), key=len)
         label = ", ".join(
-            _describe(name, _without_common_folder(value, [r.settings.get(name, "") for r in runs]))
+            _describe(
+                name, os.path.relpath(value, folders[name]) if os.path.isabs(value) else value
+            )
             for name, value in zip(telling, values, strict=True)
         )
         label = label or (members[0].name if len(members) == 1 else "all seeds")
@@ -90,11 +102,31 @@ def _split_by(names: Sequence[str], runs: Sequence[Run]) -> dict[tuple[str, ...]
     return members
 
 
-def _without_common_folder(value: str, values: Sequence[str]) -> str:
-    if not os.path.isabs(value):
-        return value
-    folders = [os.path.dirname(other) for other in values if os.path.isabs(other)]
-    return os.path.relpath(value, os.path.commonpath(folders))
+def _own_incidental_flags(runs: Sequence[Run]) -> set[str]:
+    """Returns those of a binary's own flags that only repeat a run's seed or place."""
+    found = set()
+    for name in {name for run in runs for name in run.own_flags}:
+        twins = ("seed",) if "seed" in name else ("exp_name", "root_output_dir")
+        if name.rpartition("/")[2] in INCIDENTAL or any(
+            all(run.settings.get(name) == run.settings.get(twin) for run in runs) for twin in twins
+        ):
+            found.add(name)
+    return found
+
+
+def _mixes_data(runs: Sequence[Run]) -> bool:
+    """Whether runs that read the same file in the same way found other content in it."""
+    for members in _split_by(list(options_of(DataSettings)), runs).values():
+        path = members[0].settings.get("data", "")
+        if os.path.isabs(path) and len(_split_by(["data_fingerprint"], members)) > 1:
+            _log.warning("%s changed between these runs, so they may not compare.", path)
+            return True
+    return False
+
+
+def _common_folder(values: Iterable[str]) -> str:
+    folders = {os.path.dirname(value) for value in values if os.path.isabs(value)}
+    return os.path.commonpath(list(folders)) if folders else "/"
 
 
 def _describe(name: str, value: str) -> str:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import jinja2
 
 from fedtrain import __version__
+from fedtrain.core.csv_text import csv_bytes
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import did_you_mean
 from fedtrain.report import client_figures, comparison, drawing, figures
 from fedtrain.report import summaries as tables
 from fedtrain.report.comparison import Group
 from fedtrain.report.drawing import Picture
-from fedtrain.report.runs import Run
+from fedtrain.report.runs import UNREADABLE, Run
 from fedtrain.report.table import Table
 
 _MAX_GROUPS_DRAWN = 14
@@ -34,6 +35,8 @@ def build_report(
     `metric` is the column to compare by, and `target` is the value that rounds are counted to. Both
     are chosen from the runs if left out.
     """
+    listed = runs
+    runs = [run for run in listed if run.grid or run.status != UNREADABLE]
     groups = comparison.group_runs(runs)
     metric = _checked_metric(comparison.columns_of(groups), metric)
     drawn = _best_groups(groups, metric)
@@ -45,7 +48,7 @@ def build_report(
             "Time and restarts": [
                 figures.time_spent(drawn),
                 tables.events(runs),
-                tables.run_list(runs, metric),
+                tables.run_list(listed, metric),
             ],
             "Settings": [tables.differing_settings(groups), tables.shared_settings(runs)],
         }
@@ -54,7 +57,7 @@ def build_report(
     files = {}
     for item in items:
         if isinstance(item, Table):
-            files[f"{item.name}.csv"] = item.to_csv().encode(errors="replace")
+            files[f"{item.name}.csv"] = csv_bytes(item.to_csv())
             files[f"{item.name}.tex"] = item.to_latex().encode(errors="replace")
         else:
             files.update({f"{item.name}.{kind}": item.files[kind] for kind in ("pdf", "png")})
@@ -63,6 +66,7 @@ def build_report(
         sections=sections,
         num_runs=len(runs),
         num_unfinished=sum(not run.is_finished for run in runs),
+        unreadable=[run.name for run in listed if run.status == UNREADABLE],
         num_groups=len(groups),
         num_drawn=len(drawn),
         version=__version__,

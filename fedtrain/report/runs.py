@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import io
+import logging
 import math
+import os
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ import pandas as pd
 
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.core.csv_text import csv_cell
+from fedtrain.checkpoint.errors import NoCheckpointError
+from fedtrain.core.csv_text import original_text
+from fedtrain.core.errors import FedtrainError
 from fedtrain.hooks.selection import best_model
 from fedtrain.loop.views import RESULTS_FILE
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
@@ -21,6 +24,10 @@ from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
 
 # Adds to a checkpoint's settings the defaults of later flags, so that old and new runs compare.
 Completion = Callable[[dict[str, Any]], dict[str, Any]]
+
+UNREADABLE = "damaged or unreadable, and left out"
+
+_log = logging.getLogger(__name__)
 
 
 class Best(NamedTuple):
@@ -42,6 +49,7 @@ class Run:
     label_mix: pd.DataFrame | None = None  # A row a client and a column a class.
     best: Best | None = None
     grid: tuple[str, ...] = ()  # The flags that its sweep varies.
+    own_flags: tuple[str, ...] = ()  # Those of the binary that made it.
 
     @property
     def last_round(self) -> int:
@@ -67,17 +75,45 @@ class Run:
         return np.interp(rounds, self.rows.index, each.cumsum())
 
 
-def load_runs(location: str, complete: Completion) -> list[Run]:
-    """Returns the run at `location`, or those of the sweep or the folder of runs there."""
-    folder = open_folder(location)
-    plan = read_plan(folder)
-    if plan is not None:
-        return load_cells(folder, plan, complete)
-    if not reading.open_store(folder).names():
-        children = [name for name, entry in sorted(folder.list().items()) if entry.kind == "folder"]
-        if names := [name for name in children if RESULTS_FILE in folder.list(name)]:
-            return [run for name in names for run in load_runs(folder.location(name), complete)]
-    return [_read(folder, split_location(folder)[1], reading.load_checkpoint(folder), complete)]
+def load_runs(locations: Sequence[str], complete: Completion) -> list[tuple[str, Run]]:
+    """Returns the runs in or under each location. One that cannot be read is named and left out."""
+    found, failures = [], []
+    for location in locations:
+        top = open_folder(location)
+        for folder, plan in _runs_and_sweeps(top):
+            name = os.path.relpath(str(folder), str(top))
+            try:
+                if plan is not None:
+                    runs = load_cells(folder, plan, complete)
+                    inside = "" if folder is top else f"{name}/"
+                    runs = [dataclasses.replace(run, name=inside + run.name) for run in runs]
+                else:
+                    name = split_location(top)[1] if folder is top else name
+                    runs = [_read(folder, name, reading.load_checkpoint(folder), complete)]
+            except NoCheckpointError:
+                raise
+            except (FedtrainError, OSError) as error:
+                failures.append(error)
+                runs = [Run(name, {}, UNREADABLE)]
+            found += [(location, run) for run in runs]
+    if len(failures) == len(found):
+        raise failures[0]
+    for failure in failures:
+        _log.warning("Leaving out a run. %s", failure)
+    return found
+
+
+def _runs_and_sweeps(top: RunFolder) -> list[tuple[RunFolder, Plan | None]]:
+    if (plan := read_plan(top)) is not None:
+        return [(top, plan)]
+    found: dict[str, tuple[RunFolder, Plan | None]] = {}
+    for run in reading.find_runs(top):
+        parent = split_location(run)[0]
+        if str(parent) not in found:
+            plan = None if run is top else read_plan(parent)
+            folder = run if plan is None else parent
+            found[str(folder)] = folder, plan
+    return list(found.values()) or [(top, None)]
 
 
 def load_cells(
@@ -89,6 +125,9 @@ def load_cells(
         run, checkpoint = Run(name, {}), newest_checkpoint(sweep, name)
         if checkpoint and not (checkpoint.finished and name in outdated):
             run = _read(open_folder(sweep, name), name, checkpoint, complete)
+        elif not checkpoint and reading.open_store(open_folder(sweep, name)).names():
+            _log.warning("Leaving out %s: no checkpoint of it can be read.", sweep.location(name))
+            run = Run(name, {}, UNREADABLE)
         runs.append(dataclasses.replace(run, settings={**run.settings, **flags}, grid=tuple(flags)))
     return runs
 
@@ -112,6 +151,7 @@ def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Comple
         _last_client_scores(checkpoint.hook_results.get("evaluation")),
         _label_mix(checkpoint.hook_results.get("label_mix")),
         best and Best(best.round_num, best.metric),
+        own_flags=tuple(checkpoint.config.get("_own_flags", ())),
     )
 
 
@@ -132,7 +172,7 @@ def _rows(folder: RunFolder, checkpoint: Checkpoint) -> pd.DataFrame:
     if not checkpoint.finished:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             whole_lines = folder.read(RESULTS_FILE).rpartition(b"\n")[0]
-            live = pd.read_csv(io.BytesIO(whole_lines))
+            live = pd.read_csv(io.BytesIO(whole_lines)).rename(columns=original_text)
             if len(later := live[live["round"] > checkpoint.round_num]):
                 rows = pd.concat([rows, later])
     return rows.set_index("round").select_dtypes("number")
@@ -141,16 +181,12 @@ def _rows(folder: RunFolder, checkpoint: Checkpoint) -> pd.DataFrame:
 def _last_client_scores(saved: Any) -> dict[str, pd.DataFrame]:
     if not saved or not len(saved["csv"]):
         return {}
-    table = pd.read_csv(
-        io.BytesIO(saved["csv"].tobytes()), converters={"client_id": _original_text}
-    )
+    # An id such as None, NA or 007 is text like any other.
+    options = {"dtype": {"client_id": str}, "keep_default_na": False, "na_values": [""]}
+    table = pd.read_csv(io.BytesIO(saved["csv"].tobytes()), **options).rename(columns=original_text)
     last = table[table["round"] == table["round"].max()]
+    last = last.assign(client_id=last["client_id"].fillna("").map(original_text))
     return {str(split): rows.set_index("client_id") for split, rows in last.groupby("split")}
-
-
-@functools.lru_cache(maxsize=2**16)
-def _original_text(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and csv_cell(cell[1:]) == cell else cell
 
 
 def _label_mix(saved: Any) -> pd.DataFrame | None:

@@ -1,6 +1,7 @@
 """A table of text and numbers, and how it is written for a terminal, as CSV and as LaTeX."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,7 @@ class Table:
     # Further columns, which only the CSV file has.
     csv_only: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def is_numeric(self) -> list[bool]:
         return [
             any(not isinstance(row[place], str) for row in self.rows)

@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fedtrain.core import retries
 from fedtrain.core.errors import UsageError
+from fedtrain.core.retries import retry
 from fedtrain.storage.folder import Content, Entry, RunFolder
 
 # The scheme's package, its file system class, and our extra that installs it.
@@ -65,9 +67,22 @@ class BucketFolder(RunFolder):
                     entries.setdefault(child, Entry("file", int(item["size"])))
         return entries
 
-    def read(self, name: str) -> bytes:
+    def entry(self, name: str) -> Entry | None:
+        try:
+            with _as_os_error():
+                item = self._store.info(self._path(name))
+        except FileNotFoundError:
+            return None
+        is_folder = item["type"] == "directory" or item["name"].endswith("/")
+        return Entry("folder") if is_folder else Entry("file", int(item["size"]))
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
         with _as_os_error():
-            return self._store.cat_file(self._path(name))
+            return self._store.cat_file(self._path(name), end=limit)
+
+    def modified_at(self, name: str) -> float:
+        with _as_os_error():
+            return self._store.modified(self._path(name)).timestamp()
 
     def read_exactly(self, name: str, size: int) -> Content:
         content = self.read(name)
@@ -93,12 +108,17 @@ class BucketFolder(RunFolder):
             file.close()
 
     def create(self, name: str, content: bytes) -> None:
-        with _as_os_error():
-            self._store.pipe_file(self._path(name), content, mode="create")
+        def attempt() -> None:
+            with _as_os_error():
+                self._store.pipe_file(self._path(name), content, mode="create")
 
-    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
-        with _as_os_error():
-            self._store.put_file(os.fspath(local_file), self._path(name))
+        try:
+            # 409 means that another conditional write was under way, and may yet fail.
+            retry(attempt, retries.RETRY_DELAYS_SECS, lambda e: _http_status(e) == 409, str)
+        except OSError as error:
+            if _http_status(error) == 412:
+                raise FileExistsError(errno.EEXIST, str(error), self.location(name)) from error
+            raise
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_error():
@@ -125,20 +145,44 @@ class BucketFolder(RunFolder):
     def discard(self, name: str, seal_name: str) -> None:
         for file in sorted(self.list(name), key=lambda file: file != seal_name):
             self.remove(f"{name}/{file}")
+        self._remove_marker(name)
 
     def move(self, name: str, new_name: str) -> None:
         with _as_os_error():
-            paths = self._store.find(self._path(name))
+            paths = [path for path in self._store.find(self._path(name)) if path[-1] != "/"]
             for path in paths:
                 self._store.cp_file(path, self._path(new_name) + path[len(self._path(name)) :])
             for path in paths:
                 self._store.rm_file(path)
+        if paths != [self._path(name)]:
+            self._remove_marker(name)
+
+    def _remove_marker(self, name: str) -> None:
+        """Consoles and FUSE mounts make an empty object, `name/`, that keeps a folder listed."""
+        bucket, _, key = f"{self._path(name)}/".partition("/")
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            if hasattr(self._store, "call_s3"):  # The libraries' own calls strip the slash.
+                self._store.call_s3("delete_object", Bucket=bucket, Key=key)
+            else:
+                self._store.call("DELETE", "b/{}/o/{}", bucket, key)
 
     def clear_leftovers(self, *, unfinished_writes: bool) -> None:
         """There are no temporary names here: what a crash leaves is a checkpoint with no seal."""
 
     def _path(self, name: str) -> str:
         return f"{self._key}/{name}" if name else self._key
+
+
+def _http_status(error: BaseException | None) -> int | None:
+    """Finds the server's answer among the errors that the store's library has wrapped."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if isinstance(response, dict):
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if isinstance(status := getattr(error, "code", None), int):
+            return status
+        error = error.__cause__ or error.__context__
+    return None
 
 
 @contextlib.contextmanager

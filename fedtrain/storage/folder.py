@@ -53,7 +53,12 @@ class RunFolder(abc.ABC):
         """Returns what a folder holds just now: nothing, if there is no such folder."""
 
     @abc.abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """Returns a file's content, or its first `limit` bytes."""
+
+    @abc.abstractmethod
+    def modified_at(self, name: str) -> float:
+        """Returns when a file was last written, as `time.time` would give it."""
 
     @abc.abstractmethod
     def read_exactly(self, name: str, size: int) -> Content:
@@ -66,10 +71,6 @@ class RunFolder(abc.ABC):
     @abc.abstractmethod
     def create(self, name: str, content: bytes) -> None:
         """Makes a file. Of several jobs that try, all but one get FileExistsError."""
-
-    @abc.abstractmethod
-    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
-        """Like `write`, with the content of a local file."""
 
     @abc.abstractmethod
     def remove(self, name: str) -> None:

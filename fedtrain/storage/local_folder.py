@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import errno
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -21,9 +22,13 @@ _STRIDE_BYTES = 8 * 2**20
 class LocalFolder(RunFolder):
     is_local = True
 
+    def __init__(self, root: str) -> None:
+        super().__init__(root)
+        self._discarded: set[str] | None = None  # Known once the folder has been listed.
+
     def list(self, name: str = "") -> dict[str, Entry]:
         try:
-            names = os.listdir(self.location(name))
+            names = os.listdir(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
             return {}
         entries = {item: self.entry(os.path.join(name, item)) for item in names}
@@ -31,7 +36,7 @@ class LocalFolder(RunFolder):
 
     def entry(self, name: str) -> Entry | None:
         try:
-            status = os.lstat(self.location(name))
+            status = os.lstat(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
         if stat.S_ISREG(status.st_mode):
@@ -40,33 +45,31 @@ class LocalFolder(RunFolder):
             return Entry("folder")
         return Entry("symbolic link" if stat.S_ISLNK(status.st_mode) else "special file")
 
-    def read(self, name: str) -> bytes:
-        with open(self.location(name), "rb") as file:
-            return file.read()
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        with open(self.path(name), "rb") as file:
+            return file.read(limit)
+
+    def modified_at(self, name: str) -> float:
+        return os.stat(self.path(name)).st_mtime
 
     def read_exactly(self, name: str, size: int) -> Content:
         content = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which fill faster.
-        descriptor = os.open(self.location(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         with open(descriptor, "rb") as file:
             if file.readinto(content) != size:
-                raise OSError(errno.EIO, "The file changed while it was read", self.location(name))
+                raise OSError(errno.EIO, "The file changed while it was read", self.path(name))
         return content
 
     def write(self, name: str, content: Content) -> None:
         with self._replacing(name) as temporary:
-            _write_durably(temporary, content)
+            write_durably(temporary, content)
 
     def create(self, name: str, content: bytes) -> None:
-        _write_durably(self.location(name), content)
-
-    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
-        with self._replacing(name) as temporary:
-            shutil.copyfile(local_file, temporary)
-            _sync(temporary)
+        write_durably(self.path(name), content)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.location(name))
+            os.unlink(self.path(name))
 
     def commit(
         self,
@@ -77,44 +80,49 @@ class LocalFolder(RunFolder):
     ) -> None:
         guard()
         if self.entry(name):
-            raise FileExistsError(
-                errno.EEXIST, "A checkpoint is never replaced", self.location(name)
-            )
+            raise FileExistsError(errno.EEXIST, "A checkpoint is never replaced", self.path(name))
         with self._replacing(name) as temporary, concurrent.futures.ThreadPoolExecutor(1) as pool:
             sealed = pool.submit(seal[1])  # Digests are worked out while the disk is busy.
             os.mkdir(temporary)
             for file, parts in files.items():
-                _write_durably(os.path.join(temporary, file), *parts)
-            _write_durably(os.path.join(temporary, seal[0]), sealed.result())
+                write_durably(os.path.join(temporary, file), *parts)
+            write_durably(os.path.join(temporary, seal[0]), sealed.result())
             _sync(temporary)
             guard()
-        _sync(self._root)
+        _sync(self.path())
 
     def discard(self, name: str, seal_name: str) -> None:
-        os.rename(self.location(name), self.location(_DISCARDED + secrets.token_hex(8)))
+        new_name = _DISCARDED + secrets.token_hex(8)
+        os.rename(self.path(name), self.path(new_name))
+        if self._discarded is not None:
+            self._discarded.add(new_name)
 
     def move(self, name: str, new_name: str) -> None:
-        make_folders(os.path.dirname(self.location(new_name)))
-        os.rename(self.location(name), self.location(new_name))
+        make_folders(os.path.dirname(self.path(new_name)))
+        os.rename(self.path(name), self.path(new_name))
 
     def clear_leftovers(self, *, unfinished_writes: bool) -> None:
-        prefixes = (_DISCARDED, _UNFINISHED) if unfinished_writes else (_DISCARDED,)
+        if unfinished_writes or self._discarded is None:
+            prefixes = f"{_DISCARDED}|{_UNFINISHED}" if unfinished_writes else _DISCARDED
+            ours = re.compile(f"({prefixes})[0-9a-f]{{16}}".replace(".", r"\."))
+            self._discarded = set(filter(ours.fullmatch, os.listdir(self.path())))
         failure = None
-        for name in os.listdir(self._root):
-            if name.startswith(prefixes):
-                try:
-                    _delete(self.location(name))
-                except OSError as error:  # One busy folder must not make the others pile up.
-                    failure = error
+        for name in sorted(self._discarded):
+            try:
+                with contextlib.suppress(FileNotFoundError):
+                    _delete(self.path(name))
+                self._discarded.remove(name)
+            except OSError as error:  # One busy folder must not make the others pile up.
+                failure = error
         if failure:
             raise failure
 
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[str]:
         """Yields a temporary path, which gets the real name if the block succeeds."""
-        target = self.location(name)
+        target = self.path(name)
         make_folders(os.path.dirname(target))
-        temporary = self.location(_UNFINISHED + secrets.token_hex(8))
+        temporary = self.path(_UNFINISHED + secrets.token_hex(8))
         try:
             yield temporary
             os.rename(temporary, target)
@@ -137,7 +145,7 @@ def make_folders(path: str) -> list[str]:
     return missing
 
 
-def _write_durably(path: str, *parts: Content) -> None:
+def write_durably(path: str, *parts: Content) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         written = 0

@@ -18,10 +18,12 @@ from fedtrain.core.errors import RunLockedError, StorageError
 from fedtrain.core.retries import with_retries
 from fedtrain.storage.folder import RunFolder
 from fedtrain.storage.local_folder import make_folders
+from fedtrain.storage.ownership import OwnFiles
 
 _LOCK_FILE = ".lock"
 _LEASE = re.compile(r"\.lease-([0-9]+)")
 _GRACE_SECS = 1.0  # For a killed job that the system has not finished taking down.
+_ADVICE = "choose another --exp_name"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 _logger = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def holder_of(folder: RunFolder) -> dict[str, Any] | None:
     """
     try:
         if folder.is_local:
-            with open(folder.location(_LOCK_FILE), "rb") as file:
+            with open(folder.path(_LOCK_FILE), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return None
     except BlockingIOError:
@@ -72,30 +74,39 @@ def _host_and_pid(holder: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 class FileLock:
-    """The operating system's lock, which ends with its process."""
+    """The operating system's lock, which ends with its process.
+
+    On some FUSE mounts, and on Lustre with `localflock`, it holds on one machine only. So the
+    holder also writes a token into the file, and has lost the lock once it reads another there.
+    """
 
     _held: ClassVar["weakref.WeakSet[FileLock]"] = weakref.WeakSet()
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._path = os.path.abspath(folder.location(_LOCK_FILE))
-        self._new_folders = make_folders(str(folder))
+        self._path = folder.path(_LOCK_FILE)
+        OwnFiles(folder).claim([_LOCK_FILE], _ADVICE)
+        self._new_folders = make_folders(folder.path())
         deadline = time.monotonic() + _GRACE_SECS
         while not self._try_to_lock():
             if time.monotonic() > deadline:
                 raise _in_use(folder, _read_holder(folder, _LOCK_FILE))
             time.sleep(0.05)
         self._held.add(self)
-        with contextlib.suppress(OSError):  # Only for the other job's error message.
+        with contextlib.suppress(OSError):  # On a full disk, the job may be about to make room.
             self._file.truncate(0)
-            self._file.write(json.dumps(_this_process()).encode())
+            self._file.write(
+                json.dumps({**_this_process(), "token": secrets.token_hex(8)}).encode()
+            )
+            os.fsync(self._file.fileno())
+        self._token = self._read_token()
 
     def _try_to_lock(self) -> bool:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if self._is_ours():  # The last holder removes the file as it leaves.
+            if self._is_same_file():  # The last holder removes the file as it leaves.
                 return True
         except (BlockingIOError, PermissionError):
             pass
@@ -105,14 +116,26 @@ class FileLock:
         self._file.close()
         return False
 
+    def _read_token(self) -> bytes:
+        try:
+            # Opened anew, since that is when a network file system drops what it has cached.
+            return self._folder.read(_LOCK_FILE)
+        except FileNotFoundError:
+            return b"gone"
+        except PermissionError:  # SMB lets only the holder's own handle read a locked file.
+            return os.pread(self._file.fileno(), 4096, 0)
+
     def _is_ours(self) -> bool:
+        return self._is_same_file() and self._read_token() == self._token
+
+    def _is_same_file(self) -> bool:
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
         except FileNotFoundError:
             return False
 
     def check(self) -> None:
-        if not self._is_ours():
+        if not with_retries(self._is_ours, self._path):
             raise _lost(self._folder)
 
     def release(self) -> None:
@@ -145,9 +168,11 @@ class Lease:
         self._holder = {**_this_process(), "token": secrets.token_hex(8), "secs": term_secs}
         while True:
             leases = _leases(folder)
+            OwnFiles(folder).claim(leases.values(), _ADVICE)
             if leases and not self._wait_out(leases[max(leases)], term_secs):
                 continue
-            self._name = f".lease-{max(leases, default=0) + 1}"
+            self._number = max(leases, default=0) + 1
+            self._name = f".lease-{self._number}"
             try:
                 folder.create(self._name, json.dumps(self._holder).encode())
             except FileExistsError:
@@ -157,6 +182,7 @@ class Lease:
             break
         for name in leases.values():
             folder.remove(name)
+        self._is_lost = False
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, args=(term_secs / 5,), daemon=True)
         self._renewer.start()
@@ -183,7 +209,8 @@ class Lease:
         while not self._released.wait(interval_secs):
             renewals += 1
             try:
-                if not self._is_ours():
+                if max(_leases(self._folder), default=0) != self._number or not self._is_ours():
+                    self._is_lost = True
                     return
                 content = json.dumps({**self._holder, "renewals": renewals})
                 self._folder.write(self._name, content.encode())
@@ -191,14 +218,15 @@ class Lease:
                 _logger.warning("Could not renew the lease on %s: %s", self._folder, error)
 
     def _is_ours(self) -> bool:
-        leases = _leases(self._folder)
-        return bool(leases) and leases[max(leases)] == self._name and self._has_our_token()
+        """It lists nothing, since the folder may hold thousands of checkpoints."""
+        successor = f".lease-{self._number + 1}"
+        return _read_holder(self._folder, successor) is None and self._has_our_token()
 
     def _has_our_token(self) -> bool:
         return (_read_holder(self._folder, self._name) or {}).get("token") == self._holder["token"]
 
     def check(self) -> None:
-        if not self._is_ours():
+        if self._is_lost or not self._is_ours():
             raise _lost(self._folder)
 
     def release(self) -> None:
@@ -226,11 +254,15 @@ def _read_holder(folder: RunFolder, name: str) -> dict[str, Any] | None:
     return with_retries(read, folder.location(name))
 
 
-def _this_process() -> dict[str, Any]:
-    process_table = None  # Names the processes among which our pid has a meaning.
+def process_table() -> str | None:
+    """Names the processes among which a pid has a meaning."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        process_table = f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return {"host": socket.gethostname(), "pid": os.getpid(), "process_table": process_table}
+        return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def _this_process() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": os.getpid(), "process_table": process_table()}
 
 
 def _has_died(holder: dict[str, Any]) -> bool:

@@ -9,10 +9,10 @@ import gc
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -22,6 +22,8 @@ from typing import IO, cast
 
 from fedtrain.loop.signals import SIGNALS
 from fedtrain.storage.folder import open_folder
+from fedtrain.storage.ownership import LOG_MARK, OwnFiles
+from fedtrain.storage.staging import scratch_folder
 
 _CELLS_PER_PROCESS = 20  # TensorFlow never frees all of a graph.
 _STATUSES_ON_LEAVING = [status for number in SIGNALS for status in (128 + number, -number)]
@@ -40,7 +42,7 @@ class Job:
 
     @property
     def log_name(self) -> str:
-        return f"logs/{self.name}.log"
+        return log_name(self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,17 +115,25 @@ class CellProcess:
 def _log_file(job: Job) -> Iterator[Path]:
     """Yields a local file to append to. A bucket gets it when the cell ends."""
     folder = open_folder(job.sweep_dir)
+    files, entry = OwnFiles(folder), folder.entry(job.log_name)
     if folder.is_local:
-        path = Path(folder.location(job.log_name))
-        path.parent.mkdir(exist_ok=True)
-        path.touch()
-        yield path
+        if not entry or not entry.size:
+            files.write(job.log_name, LOG_MARK)
+        yield Path(folder.path(job.log_name))
         return
-    with tempfile.NamedTemporaryFile() as file:
-        if folder.entry(job.log_name):
-            Path(file.name).write_bytes(folder.read(job.log_name))
-        yield Path(file.name)
-        folder.publish(job.log_name, file.name)
+    with scratch_folder() as scratch:
+        (path := scratch / "log").write_bytes(folder.read(job.log_name) if entry else LOG_MARK)
+        yield path
+        files.write(job.log_name, path.read_bytes(), is_log)
+
+
+def log_name(cell: str) -> str:
+    return f"logs/{cell}.log"
+
+
+def is_log(content: bytes) -> bool:
+    """Release 0.1.0 did not mark its logs, but `train` begins in few ways."""
+    return re.search(rb"^(Data: |Downloading |Run folder: |error: )", content, re.M) is not None
 
 
 def _last_words(log: Path, start: int) -> str:

@@ -16,6 +16,7 @@ from fedtrain.sweep.plan import PLAN_FILE
 
 _RETRIES_AFTER_A_LOSS = 20
 _SECS_TO_SAVE = 60
+_MOST_PENDING = 2000  # Each wait costs time for every task that it names.
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +43,7 @@ def run_on_ray(
         waiting, running = list(reversed(jobs)), dict[Any, Job]()
         try:
             while waiting or running:
-                while waiting and len(running) < (parallel or len(jobs)):
+                while waiting and len(running) < (parallel or _MOST_PENDING):
                     job = waiting.pop()
                     running[task.remote(job)] = job
                 for done in ray.wait(list(running), timeout=1)[0]:

@@ -6,15 +6,14 @@ from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.core.errors import FedtrainError
 from fedtrain.storage.folder import RunFolder, open_folder
+from fedtrain.storage.ownership import OwnFiles
 
 PLAN_FILE = "sweep.json"
 Plan = dict[str, dict[str, str]]  # Each cell's folder, and the flags that the grid gives it.
 
 
-def write_plan(folder: RunFolder, plan: Plan) -> None:
-    content = (json.dumps({"cells": plan}, indent=1) + "\n").encode()
-    if not folder.entry(PLAN_FILE) or folder.read(PLAN_FILE) != content:
-        folder.write(PLAN_FILE, content)
+def write_plan(files: OwnFiles, plan: Plan) -> None:
+    files.write(PLAN_FILE, (json.dumps({"cells": plan}, indent=1) + "\n").encode())
 
 
 def read_plan(folder: RunFolder) -> Plan | None:
@@ -28,8 +27,8 @@ def read_plan(folder: RunFolder) -> Plan | None:
         return {name: {k: str(v) for k, v in flags.items()} for name, flags in cells.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FedtrainError(
-            f"{folder.location(PLAN_FILE)} is damaged ({error}). Running the sweep's command again "
-            "rewrites it."
+            f"{folder.location(PLAN_FILE)} is damaged ({error}). Move it away, and run the sweep's "
+            "command again."
         ) from error
 
 

@@ -162,13 +162,13 @@ def test_a_warm_start_keeps_its_inheritance_after_the_source_is_gone(copy, study
     assert read_results("runs/next")[-1]["train/server_learning_rate"] == "0.5"
 
 
-def test_a_strangers_model_file_is_moved_aside(here, study_flags):
+def test_a_strangers_model_file_is_refused(here, study_flags):
     (here / "run").mkdir()
     (here / "run" / "model.keras").write_text("precious")
     flags = [*study_flags, "--root_output_dir=.", "--exp_name=run", "--total_rounds=0"]
     assert "would write" in run_cli("train", *flags, "--model=run/model.keras", status=2).stderr
-    run_cli("train", *flags)
-    assert (here / "run" / "quarantine" / "model.keras").read_text() == "precious"
+    assert "run/model.keras" in run_cli("train", *flags, status=2).stderr
+    assert snapshot(here / "run") == {"model.keras": b"precious"}
 
 
 def test_npz_clients_train_under_a_bar_on_a_terminal(here, monkeypatch):

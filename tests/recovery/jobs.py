@@ -1,12 +1,15 @@
 """What the forked processes of forks.py do."""
 
 import itertools
+import json
 import os
 import resource
 import signal
 import sys
 import time
 
+from fedtrain.storage import staging
+from fedtrain.storage.folder import open_folder
 from tests.recovery import toy
 
 _FILE_OPERATIONS = ("open", "write", "fsync", "rename", "mkdir", "unlink", "rmdir")
@@ -109,3 +112,34 @@ def crash_at_request(folder, rounds, number, **options):
 def _die():
     os.kill(os.getpid(), signal.SIGKILL)
     time.sleep(60)
+
+
+def command(directory, words, interruption=None):
+    """Runs `fedtrain *words`. The hook of histories.py reads when to send it which signal."""
+    from fedtrain.cli.main import run_command
+
+    os.chdir(directory)
+    os.environ["INTERRUPTION"] = json.dumps(interruption)
+    sys.exit(run_command(words))
+
+
+def rare_changes(directory, words, interruption=None):
+    from tests.recovery import histories
+
+    os.chdir(directory)
+    os.environ["INTERRUPTION"] = json.dumps(interruption)
+    flags = dict(word.removeprefix("--").split("=") for word in words)
+    histories.train_toy(**{name: int(text) for name, text in flags.items()})
+
+
+def crash_while_replacing(folder, names, number):
+    """Is killed before its `number`th rename or deletion."""
+    count = itertools.count()
+
+    def counting(operation):
+        return lambda *args, **kwargs: (
+            _die() if next(count) == number else operation(*args, **kwargs)
+        )
+
+    os.rename, os.unlink = counting(os.rename), counting(os.unlink)
+    staging.replace_together(open_folder(folder), dict.fromkeys(names, b"new"))

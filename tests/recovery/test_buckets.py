@@ -10,7 +10,7 @@ import time
 import pytest
 
 from fedtrain.core.errors import RunLockedError, StorageError, UsageError
-from fedtrain.storage import bucket_folder, lock
+from fedtrain.storage import bucket_folder, lock, staging
 from fedtrain.storage.folder import open_folder
 from tests.recovery import emulators, toy
 from tests.support import run_cli
@@ -181,3 +181,58 @@ def test_a_url_never_becomes_a_local_folder(location, message, tmp_path, monkeyp
     with pytest.raises(UsageError, match=message):
         toy.train(location, 1)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(("status", "code"), [(409, "ConditionalRequestConflict"), (412, "412")])
+def test_the_lease_understands_each_answer_to_a_conditional_write(
+    s3_url, monkeypatch, status, code
+):
+    import botocore.exceptions
+    import s3fs
+
+    call, attempts = s3fs.S3FileSystem._call_s3, []
+
+    async def answering(self, method, *args, **kwargs):
+        if "IfNoneMatch" in kwargs and len(attempts) < 2:
+            attempts.append(method)
+            answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+            raise s3fs.errors.translate_boto_error(botocore.exceptions.ClientError(answer, method))
+        return await call(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", answering)
+    toy.train(f"{s3_url}/{status}", 2)
+    assert len(attempts) == 2
+    toy.assert_ends_like_an_unbroken_run(f"{s3_url}/{status}", 2)
+
+
+@pytest.mark.parametrize("on_corrupt", ["delete", "quarantine"])
+def test_a_folders_marker_object_goes_with_its_checkpoint(s3_url, on_corrupt):
+    import s3fs
+
+    toy.train(url := f"{s3_url}/{on_corrupt}", 3)
+    for name in toy.entries(url)[:-1]:
+        key = f"{url.removeprefix('s3://runs/')}/{name}/"
+        s3fs.S3FileSystem().call_s3("put_object", Bucket="runs", Key=key, Body=b"")
+    toy.damage(url, 3)
+    toy.train(url, 6, keep_checkpoints=2, rounds_per_checkpoint=2, on_corrupt=on_corrupt)
+    assert "Sound: 3 of 3" in run_cli("verify", url).stdout
+
+
+def test_strangers_and_the_list_of_runs_in_a_bucket(url):
+    open_folder(url).write("mine/results.csv", b"name,score\n")
+    with pytest.raises(UsageError, match=r"mine/results\.csv"):
+        toy.train(f"{url}/mine", 1)
+    toy.train(f"{url}/a/b", 1)
+    (found,) = json.loads(run_cli("status", url, "--json").stdout)
+    assert (found["run"], found["status"]) == (f"{url}/a/b", "finished")
+    assert found["secs_since_progress"] is not None
+
+
+def test_files_are_replaced_together_in_a_bucket(url, monkeypatch):
+    folder = open_folder(url)
+    staging.replace_together(folder, {"x/a": b"old", "gone": b"old", "b": b"old"})
+    with pytest.raises(StorageError):
+        staging.replace_together(folder, {"x/a": b"new", "b": pathlib.Path("/no/such/file")})
+    assert (folder.read("x/a"), toy.entries(url)) == (b"old", ["b", "gone", "x"])
+    staging.replace_together(folder, {"x/a": b"new", "gone": None, "b": b"new"})
+    assert (folder.read("x/a"), folder.read("b"), toy.entries(url)) == (b"new", b"new", ["b", "x"])

@@ -78,7 +78,10 @@ def test_a_folder_that_is_no_run(run, command):
     assert "no run at" in run_cli(command, run, status=2).stderr
     assert not run.exists()
     toy.train(run, 0)
-    assert f"Did you mean {run}?" in run_cli(command, run.parent, status=2).stderr
+    if command == "status":
+        assert run_cli(command, run.parent).stdout.splitlines()[1].startswith(f"{run}  finished")
+    else:
+        assert f"Did you mean {run}?" in run_cli(command, run.parent, status=2).stderr
 
 
 def test_a_round_that_was_not_kept_lists_those_that_were(run):

@@ -9,7 +9,10 @@ import time
 
 import pytest
 
+from fedtrain.storage import staging
+from fedtrain.storage.folder import open_folder
 from tests.recovery import jobs, sweeps, toy
+from tests.support import run_python
 
 
 @pytest.mark.parametrize(
@@ -82,3 +85,36 @@ def test_a_full_disk_stops_the_run_and_leaves_earlier_checkpoints(parent, run):
     assert toy.entries(run) == ["ckpt_000000", "results.csv"]
     toy.train(run, 12, toy.Toy(20_000))
     toy.assert_ends_like_an_unbroken_run(run, 12, size=20_000)
+
+
+def test_a_kill_among_files_that_belong_together_leaves_no_mix_that_loads(parent, tmp_path):
+    names = ["notes.json", "variables/data", "model"]
+    for number in range(50):
+        folder = tmp_path / str(number)
+        staging.replace_together(open_folder(folder), dict.fromkeys(names, b"old"))
+        status = parent.start(jobs.crash_while_replacing, folder, names, number).wait()
+        found = [(folder / name).read_bytes() for name in names if (folder / name).exists()]
+        assert not (folder / "model").exists() or found in ([b"old"] * 3, [b"new"] * 3)
+
+        staging.clear_abandoned(str(folder))
+        assert sorted(os.listdir(folder)) == ["model", "notes.json", "variables"]
+        assert len({(folder / name).read_bytes() for name in names}) == 1
+        if not status:
+            break
+    assert 6 < number < 49 and (folder / "model").read_bytes() == b"new"
+
+
+def test_the_next_command_deletes_a_killed_ones_temporary_folder(tmp_path, monkeypatch):
+    program = """
+        import os
+        from fedtrain.storage.staging import scratch_folder
+        with scratch_folder() as scratch:
+            (scratch / "model").touch()
+            os.kill(os.getpid(), 9)
+    """
+    assert run_python(program, env={"TMPDIR": str(tmp_path)}).status == -9
+    (abandoned,) = tmp_path.iterdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with staging.scratch_folder() as live, staging.scratch_folder():
+        assert live.exists() and not abandoned.exists()
+    assert not list(tmp_path.iterdir())

@@ -3,12 +3,17 @@ import fcntl
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
+import fedtrain
 from fedtrain.core.errors import RunLockedError
 from fedtrain.storage import lock
+from fedtrain.storage.folder import open_folder
 from tests.recovery import jobs, toy
-from tests.support import run_cli, snapshot
+from tests.support import BACKEND, run_cli, snapshot
+
+EXAMPLES = np.eye(20, dtype="float32"), np.arange(20) % 2
 
 
 @pytest.fixture(autouse=True)
@@ -87,3 +92,44 @@ def test_the_lock_dies_with_its_process(parent, run):
     job.wait()
     toy.train(run, 8)
     toy.assert_ends_like_an_unbroken_run(run, 8)
+
+
+def test_where_flock_holds_on_one_machine_only_the_earlier_job_stops(run, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # As two machines see such a mount.
+    held = []
+
+    def arrive(state, metrics, round_num):
+        if round_num == 3:
+            held.extend([lock.acquire_lock(open_folder(run), 1), snapshot(run)])
+
+    with pytest.raises(RunLockedError, match="lost its lock"):
+        toy.train(run, 8, hooks=[arrive], rounds_per_checkpoint=4)
+    assert snapshot(run) == held[1]
+    held[0].check()
+    held[0].release()
+
+
+def test_a_job_adds_nothing_to_a_run_that_was_moved_onto_its_folder(backend, tmp_path):
+    flags = {"model": "linear", "root_output_dir": tmp_path, "backend": BACKEND}
+    flags |= {"holdout": "examples", "data": {"a": EXAMPLES, "b": EXAMPLES}}
+    fedtrain.train(exp_name="other", total_rounds=1, **flags)
+    other, live = snapshot(tmp_path / "other"), {}
+
+    def swap(state, metrics, round_num):
+        if round_num == 2:
+            (tmp_path / "live").rename(tmp_path / "away")
+            (tmp_path / "other").rename(tmp_path / "live")
+            live.update(snapshot(tmp_path / "away"))
+
+    with pytest.raises(RunLockedError):
+        fedtrain.train(exp_name="live", total_rounds=9, hooks=[swap], **flags)
+    assert "clients.csv" in other
+    assert (snapshot(tmp_path / "live"), snapshot(tmp_path / "away")) == (other, live)
+
+
+def test_of_two_sweeps_on_one_folder_the_second_writes_nothing(tmp_path):
+    held = lock.acquire_lock(open_folder(tmp_path / "sweep"), 1)
+    before = snapshot(tmp_path)
+    outcome = run_cli("sweep", f"--root_output_dir={tmp_path}", "--seeds=0", status=1)
+    assert "is locked" in outcome.stderr and snapshot(tmp_path) == before
+    held.release()

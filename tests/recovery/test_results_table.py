@@ -1,6 +1,7 @@
 """results.csv, as a view of the checkpoint."""
 
 import collections
+import json
 import shutil
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
-from fedtrain.core.csv_text import csv_cell
+from fedtrain.core.csv_text import csv_cell, original_text
+from fedtrain.storage.local_folder import LocalFolder
 from tests.recovery import toy
 
 
@@ -90,3 +92,35 @@ def test_a_table_that_an_editor_replaced_during_the_run_is_whole_at_the_end(run)
 
     toy.train(run, 8, hooks=[save_in_an_editor])
     toy.assert_ends_like_an_unbroken_run(run, 8)
+
+
+def test_a_column_for_each_sampled_client_costs_few_rewrites(run, monkeypatch):
+    def values(round_num):
+        ids = np.random.default_rng(round_num).choice(5000, 10, replace=False)
+        return {f"client/{i}": [i / 7, f"null,{i}"][i % 2] for i in ids.tolist()}
+
+    writes, write = [], LocalFolder.write
+    monkeypatch.setattr(LocalFolder, "write", lambda *a: writes.append(a[1]) or write(*a))
+    for total in (150, 300):
+        toy.train(run, total, hooks=[lambda s, m, r: values(r)], rounds_per_checkpoint=100)
+    assert len(writes) < 75
+    rows = zip(toy.table(run), load_checkpoint(run).rows, strict=True)
+    for round_num, (written, saved) in enumerate(rows):
+        expected = values(round_num)
+        assert {k: v for k, v in saved.items() if k.startswith("client/")} == expected
+        assert {k: v for k, v in written.items() if k.startswith("client/") and v} == {
+            name: str(value) for name, value in expected.items()
+        }
+    lines = (run / "ckpt_000300/history.jsonl").read_text().splitlines()
+    assert sum(value is not None for value in json.loads(lines[-1])) == len(saved)
+
+
+def test_no_two_texts_share_a_cell():
+    texts = ["=a", "'=a", "''=a", "'a", "a", "'", "-1", "'-1", " +x"]
+    assert [original_text(csv_cell(text)) for text in texts] == texts
+
+
+def test_a_hook_cannot_change_the_round_column_and_is_told_so_once(run, log):
+    toy.train(run, 3, hooks=[lambda state, metrics, round_num: {"round": 10 * round_num}])
+    toy.assert_ends_like_an_unbroken_run(run, 3)
+    assert log.text.count("Give it another name") == 1

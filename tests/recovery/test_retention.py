@@ -82,10 +82,47 @@ def test_a_failed_prune_warns_and_is_retried(run, log, monkeypatch, operation):
     assert toy.entries(run) == ["ckpt_000000", "ckpt_000007", "ckpt_000008", "results.csv"]
 
 
-def test_another_prefix_is_pointed_out_and_left_alone(run, log):
+def test_a_run_goes_on_under_the_prefix_that_it_began_with(run, log):
     toy.train(run, 2, checkpoint_prefix="step-")
-    assert "a new run beside" not in log.text
+    assert "goes on with" not in log.text
     before = snapshot(run / "step-000002")
-    assert rounds_trained(run, 4, keep_checkpoints=2) == [1, 2, 3, 4]
-    assert f"beside {run}/step-000002" in log.text and "--checkpoint_prefix=step-" in log.text
-    assert snapshot(run / "step-000002") == before and (run / "step-000001").exists()
+    assert rounds_trained(run, 4) == [3, 4]
+    assert f"such as {run}/step-000002" in log.text
+    assert snapshot(run / "step-000002") == before
+    assert toy.entries(run) == ["results.csv", *(f"step-00000{number}" for number in range(5))]
+
+
+@pytest.mark.parametrize(("keep", "every"), [(2, 10), (20, 0), (15, 3)])
+def test_retention_is_exact_after_every_save_however_many_are_kept(run, keep, every):
+    def kept_by(last):
+        return [r for r in range(last + 1) if not r or r > last - keep or (every and not r % every)]
+
+    def check(state, metrics, round_num):
+        found = [int(path.name[5:]) for path in run.glob("ckpt_*")]
+        # The save of the round before may still be under way.
+        assert set(found) <= {*kept_by(round_num - 2), round_num - 1}
+
+    toy.train(run, 60, hooks=[check], keep_checkpoints=keep, keep_every=every)
+    assert toy.sound_rounds(run) == kept_by(60)
+
+
+def test_many_kept_checkpoints_are_not_listed_for_each_save(run, monkeypatch):
+    names, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: names.extend(found := listdir(path)) or found)
+    toy.train(run, 200, keep_checkpoints=150)
+    assert len(names) < 20 * 200
+
+
+def test_keeping_fewer_frees_a_full_disk(run, monkeypatch):
+    toy.train(run, 8, keep_checkpoints=9)
+    write = os.write
+
+    def write_if_there_is_room(descriptor, content):
+        if len(list(run.glob("ckpt_*"))) > 5:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, content)
+
+    monkeypatch.setattr(os, "write", write_if_there_is_room)
+    with pytest.raises(OSError, match="No space"):
+        toy.train(run, 10, keep_checkpoints=9)
+    assert rounds_trained(run, 10, keep_checkpoints=2) == [9, 10]

@@ -7,6 +7,7 @@ import pytest
 
 from fedtrain.checkpoint.reading import load_checkpoint
 from tests.recovery import jobs, toy
+from tests.support import start_cli
 
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 
@@ -128,3 +129,30 @@ def test_training_time_adds_up_across_restarts(run, ten_second_rounds):
     toy.train(run, 5, cohort=ten_second_rounds)
     assert 50 <= load_checkpoint(run).elapsed_secs < 60
     assert [float(row["train/elapsed_secs"]) // 10 for row in toy.table(run)[1:]] == [1, 2, 3, 4, 5]
+
+
+def test_sighup_saves_unless_under_nohup(run):
+    def hang_up(state, metrics, round_num):
+        if round_num in (2, 4):
+            signal.raise_signal(signal.SIGHUP)
+
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            toy.train(run, 6, hooks=[hang_up], rounds_per_checkpoint=0)
+        assert toy.sound_rounds(run) == [0, 2]
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        toy.train(run, 6, hooks=[hang_up])
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    toy.assert_ends_like_an_unbroken_run(run, 6)
+
+
+def test_a_signal_before_the_loop_is_handled_as_process_1_needs(tmp_path):
+    os.mkfifo(pipe := tmp_path / "flags")
+    job = start_cli("train", f"--flagfile={pipe}", cwd=tmp_path)
+    with open(pipe, "w"):  # It opens once the command is reading its flags.
+        job.terminate()
+        job.communicate()
+    assert job.returncode == 143  # Without a handler it would be -15, and process 1 would go on.
+    assert os.listdir(tmp_path) == ["flags"]

@@ -201,10 +201,10 @@ def test_a_client_table_stays_bounded_and_the_same_across_restores():
         late = {"late": 1.5} if round_num > 50 else {}
         return [{"round": round_num, "client_id": id_, **late} for id_ in ("a\n,b", "=c")]
 
-    unbroken, restored = ClientTable("t.csv", 0.001), ClientTable("t.csv", 0.001)
+    unbroken, restored = ClientTable("t.csv", "t", 0.001), ClientTable("t.csv", "t", 0.001)
     for round_num in range(200):
         unbroken.add(rows(round_num))
-        saved, restored = restored.results, ClientTable("t.csv", 0.001)
+        saved, restored = restored.results, ClientTable("t.csv", "t", 0.001)
         restored.results = saved
         restored.add(rows(round_num))
         assert len(unbroken.results) <= 1000

@@ -4,12 +4,13 @@ import signal
 import statistics
 import time
 
+import numpy as np
 import psutil
 import pytest
 
 from fedtrain.checkpoint.reading import find_checkpoint, load_checkpoint
 from fedtrain.sweep import grid
-from tests.support import read_results, run_cli, snapshot, start_cli
+from tests.support import REPO, read_results, run_cli, snapshot, start_cli
 
 CELLS = [f"client_learning_rate={rate},seed={seed}" for rate in ("0.1", "0.5") for seed in (0, 1)]
 
@@ -187,3 +188,35 @@ def test_a_mistake_is_explained_and_leaves_nothing(tmp_path, mistake, advice):
 def test_a_runs_folder_is_not_taken_for_a_sweep(unbroken):
     place = [f"--root_output_dir={unbroken[0]}", f"--exp_name={CELLS[0]}"]
     assert "holds a single run" in run_cli("sweep", *place, "--seeds=0,1", status=2).stderr
+
+
+def test_a_finished_cell_is_checked_again_when_its_data_or_its_views_change(flags, tmp_path):
+    data = shutil.copy(flags[1].removeprefix("--data="), tmp_path / "clinics.npz")
+    command = [*flags, f"--data={data}", f"--root_output_dir={tmp_path}", "--total_rounds=1"]
+    run_cli(*command, "--seeds=0", "--cell=0")
+    cell = tmp_path / "sweep/seed=0"
+    assert "finished" in run_cli(*command, "--seeds=0", "--list_cells").stdout
+    clients = (cell / "clients.csv").read_bytes()
+    (cell / "clients.csv").unlink()
+    run_cli(*command, "--seeds=0")
+    assert (cell / "clients.csv").read_bytes() == clients
+
+    arrays = dict(np.load(data))
+    np.savez(data, **{**arrays, "y": 1 - arrays["y"]})
+    outcome = run_cli(*command, "--seeds=0,1", status=1)
+    assert "seed=0 failed" in outcome.stderr and "data_fingerprint" in outcome.stderr
+    assert [row["finished"] for row in read_summary(tmp_path / "sweep")] == ["1 of 2 *"]
+    outcome = run_cli("report", tmp_path / "sweep")
+    assert "changed between these runs" in outcome.stderr and "data_fingerprint=" in outcome.stdout
+
+
+def test_a_sweep_of_release_0_1_0_goes_on(tmp_path):
+    release = REPO / "tests/releases/0.1.0"
+    sweep = shutil.copytree(release / "stored/sweep", tmp_path / "sweep")
+    cell = sweep / "aggregator=mean,seed=0"
+    model = (cell / "model.keras").read_bytes()
+    place = [f"--root_output_dir={tmp_path}", "--exp_name=sweep", f"--data={release}/clinics.csv"]
+    words = [f"--flagfile={cell}/config.flags", *place, "--grid=aggregator=mean", "--parallel=1"]
+    run_cli("sweep", *words, "--backend=tensorflow")
+    assert (cell / "model.keras").read_bytes() == model and not list(sweep.rglob("quarantine"))
+    assert "finished" in run_cli("sweep", *words, "--backend=tensorflow", "--list_cells").stdout

@@ -1,7 +1,6 @@
 """Pours a SavedModel's values into a template, which supplies the structure and the classes."""
 
 import importlib.util
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
 from fedtrain.storage.folder import Location, open_folder
+from fedtrain.storage.staging import scratch_folder
 
 if TYPE_CHECKING:
     from fedtrain.compat.saved_models.graph import Stored
@@ -39,7 +39,7 @@ def read_stored(location: Location) -> "Stored":
     folder = open_folder(location)
     if folder.is_local:
         return read_values(Path(str(folder)), str(folder))
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         (Path(scratch) / "variables").mkdir()
         files = [f"variables/{n}" for n, e in folder.list("variables").items() if e.kind == "file"]
         for name in (_GRAPH, *files):

@@ -25,5 +25,7 @@ store flars --model=linear --server_optimizer=flars --client_optimizer=adam
 store alone --model=linear --baseline=alone
 fedtrain sweep "${common[@]}" --root_output_dir=stored --model=linear --notensorboard \
   --grid=aggregator=mean,median --parallel=1
-cp -r stored expected "$home"
+cp -r stored/adam . && fedtrain report adam && fedtrain export adam && rm adam/report/*.{pdf,png}
+mkdir written && cp -r adam/{report.html,report,exports} written
+cp -r stored expected written "$home"
 rm -r /tmp/study
