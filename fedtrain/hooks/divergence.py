@@ -20,7 +20,7 @@ _ADVICE = (
 class Divergence:
     """Its state is saved, so a resumed run gives the warnings that an unbroken one would."""
 
-    name = "divergence"
+    name = "divergence_warnings"  # A user's hook may well be called "divergence".
 
     def __init__(self) -> None:
         quiet = {"rounds": 0, "warnings": 0, "named": []}

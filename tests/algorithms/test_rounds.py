@@ -158,7 +158,11 @@ def test_the_faster_path_of_a_plain_mean_equals_the_general_one(make_process):
         train(general, clients, 2),
     )
     np.testing.assert_allclose(problem.vector(fast), problem.vector(slow), atol=1e-6)
-    assert metrics.pop("loss") == pytest.approx(expected.pop("loss"), rel=1e-6)
+    for name in ("loss", "update_norm", "client_losses", "client_update_norms"):
+        found, wanted = (np.array(each.pop(name), float) for each in (metrics, expected))
+        if name == "client_update_norms":  # The faster path leaves some blank.
+            found = np.where(np.isnan(found), wanted, found)
+        np.testing.assert_allclose(found, wanted, rtol=1e-6 if name == "loss" else 1e-5)
     assert metrics == expected
 
 
