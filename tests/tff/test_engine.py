@@ -57,3 +57,29 @@ def test_what_cannot_run_here_is_refused_before_anything_is_written(tmp_path, fl
     outcome = run_cli("train", "--engine=tff", *flags, status=2)
     assert reason in outcome.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_a_metric_named_like_a_column_of_ours_keeps_its_value(tmp_path):
+    def model_fn():
+        import keras
+
+        def constant(name, value):
+            return keras.metrics.MeanMetricWrapper(lambda y, out: 0 * out[:, 0] + value, name)
+
+        model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(10, "softmax")])
+        metrics = [constant("loss", 70), constant("num_examples", 80), constant("zeroing_norm", 90)]
+        model.compile(loss="sparse_categorical_crossentropy", metrics=metrics)
+        return model
+
+    seen = []
+    fedtrain.train(
+        **{"engine": "tff", "model": model_fn, "aggregator": "zeroing", "total_rounds": 1},
+        **{"root_output_dir": str(tmp_path), "clients_per_round": 4, "client_dropout_rate": 0.5},
+        hooks=[lambda state, metrics, round_num: seen.append(metrics)],
+    )
+    names = ("train/metric_loss", "eval/metric_loss", "metric_num_examples", "metric_zeroing_norm")
+    assert [seen[1][name] for name in names] == [70, 70, 80, 90]
+    assert seen[1]["loss"] < 5
+    assert seen[1]["zeroing_norm"] == 21
+    assert set(seen[1]["client_reasons"]) == {None, "dropped"}
+    assert seen[1]["client_losses"] == [None] * 4
