@@ -15,7 +15,7 @@ FEATURES = {
     "scaffold": ["--algorithm=scaffold", "--server_optimizer=adam", "--best_metric=accuracy"],
     "private": [
         *("--dp_noise_multiplier=0.1", "--quantization_bits=6"),
-        *("--server_momentum=0.9", "--client_lr_schedule=inv_sqrt_decay"),
+        *("--server_momentum=0.9", "--client_lr_schedule=cosine", "--client_lr_decay_steps=20"),
     ],
     "stopping": [
         *("--early_stopping_patience=2", "--early_stopping_min_delta=0.3", "--best_metric=loss"),
@@ -43,7 +43,10 @@ def compare(start, tmp_path, seeds, total_rounds, **options):
         directory.mkdir(exist_ok=True)
         job = start(directory, [f"--total_rounds={total_rounds}"], None)
         assert job.wait() == 0, job.log
-        return histories.contents(directory / "runs/run")
+        found = histories.contents(directory / "runs/run")
+        for name in options["free_flags"]:  # The checkpoint has those of the job that saved it.
+            found["settings"].pop(name, None)
+        return found
 
     unbroken = finish(tmp_path / "unbroken")
     for seed in seeds:
