@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Self
@@ -34,6 +35,13 @@ class Checkpointer:
         self, folder: RunFolder, settings: CheckpointSettings, read_foreign: ForeignReader
     ) -> None:
         self._settings, self._read_foreign = settings, read_foreign
+        every, rounds = settings.keep_every, settings.rounds_per_checkpoint
+        if every and (not rounds or every % rounds):
+            _logger.warning(
+                "--keep_every=%d keeps only rounds that are saved. Add --rounds_per_checkpoint=%d "
+                "to have them all.",
+                *(every, math.gcd(every, rounds)),
+            )
         self._lock = acquire_lock(folder, settings.lease_secs)
         self.store = CheckpointStore(folder, settings.checkpoint_prefix, self._lock.check)
         self.files = OwnFiles(folder, self._lock.check)

@@ -13,7 +13,7 @@ from fedtrain.checkpoint.settings import DEFAULT_PREFIX
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.core.errors import FedtrainError
 from fedtrain.core.retries import with_retries
-from fedtrain.storage.folder import Location, RunFolder, open_folder, split_location
+from fedtrain.storage.folder import QUARANTINE, Location, RunFolder, open_folder, split_location
 
 _logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def find_runs(folder: RunFolder, seen: set[str] | None = None) -> Iterator[RunFo
         yield folder
         return
     for name, entry in sorted(entries.items()):
-        if entry.kind != "file" and not name.startswith("."):
+        if entry.kind != "file" and not name.startswith(".") and name != QUARANTINE:
             yield from find_runs(open_folder(folder, name), seen)
 
 

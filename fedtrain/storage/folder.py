@@ -4,7 +4,6 @@ import abc
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fedtrain.core.errors import UsageError
@@ -27,11 +26,8 @@ class RunFolder(abc.ABC):
 
     is_local: bool
 
-    def __init__(self, root: str) -> None:
-        self._root = root
-        # Joined, not normalised: `..` after a symbolic link is not the folder that it seems.
-        is_relative = self.is_local and not os.path.isabs(root)
-        self._absolute = str(Path.cwd() / root) if is_relative else root
+    def __init__(self, root: str, absolute: str | None = None) -> None:
+        self._root, self._absolute = root, absolute or root
 
     def __str__(self) -> str:
         return self._root
@@ -126,7 +122,10 @@ def open_folder(location: Location, *names: str) -> RunFolder:
 
         if not text:
             raise UsageError("The folder's path is empty. Use . for the current folder.")
-        return LocalFolder(os.path.join("/" + url[3] if url else os.path.expanduser(text), *names))
+        root = os.path.join("/" + url[3] if url else os.path.expanduser(text), *names)
+        if isinstance(location, RunFolder):
+            return LocalFolder(root, os.path.join(location.path(), *names))
+        return LocalFolder(root)
 
     from fedtrain.storage.bucket_folder import BucketFolder
 

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -22,8 +23,9 @@ _STRIDE_BYTES = 8 * 2**20
 class LocalFolder(RunFolder):
     is_local = True
 
-    def __init__(self, root: str) -> None:
-        super().__init__(root)
+    def __init__(self, root: str, absolute: str | None = None) -> None:
+        # Joined, not normalised: `..` after a symbolic link is not the folder that it seems.
+        super().__init__(root, absolute or str(Path(root).absolute()))
         self._discarded: set[str] | None = None  # Known once the folder has been listed.
 
     def list(self, name: str = "") -> dict[str, Entry]:

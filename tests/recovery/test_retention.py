@@ -126,3 +126,10 @@ def test_keeping_fewer_frees_a_full_disk(run, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         toy.train(run, 10, keep_checkpoints=9)
     assert rounds_trained(run, 10, keep_checkpoints=2) == [9, 10]
+
+
+def test_keep_every_says_when_some_of_its_rounds_are_never_saved(run, log):
+    toy.train(run, 1, keep_every=50, rounds_per_checkpoint=25)
+    assert "--keep_every" not in log.text
+    toy.train(run, 1, keep_every=10, rounds_per_checkpoint=25)
+    assert "--rounds_per_checkpoint=5 " in log.text
