@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedtrain.checkpoint import manifest
@@ -49,7 +49,9 @@ def check_settings(
     return changes
 
 
-def check_layout(saved: Checkpoint, wanted: Mapping[str, str], under: str = "") -> None:
+def check_layout(
+    saved: Checkpoint, wanted: Mapping[str, str], under: str = "", changes: Sequence[str] = ()
+) -> None:
     """Raises unless the checkpoint's process began with a state laid out like `wanted`."""
     found = nest.layout(saved.state) if saved.initial_layout is None else saved.initial_layout
     found, wanted = _under(under, found), _under(under, wanted)
@@ -58,8 +60,10 @@ def check_layout(saved: Checkpoint, wanted: Mapping[str, str], under: str = "") 
         order_then, order_now = ([p for p in x if p.startswith("model/")] for x in (found, wanted))
         differences = [] if order_then == order_now else ["the weights are in another order"]
     if differences:
+        causes = f"These settings have changed:{as_list(changes)}\n" if changes else ""
         raise IncompatibleCheckpointError(
             f"{saved.path} holds the state of another model or optimizer:{as_list(differences)}\n"
+            + causes
             + _NEW_RUN_ADVICE.format(path=saved.path)
         )
 
@@ -72,7 +76,7 @@ def continue_from(
     changes = by_kind[OnChange.NEEDS_CONSENT] + by_kind[OnChange.ANNOUNCED]
     # A momentum or an aggregator that the user has chosen to change may need other state.
     only_model = bool(by_kind[OnChange.NEEDS_CONSENT]) and isinstance(fresh.state, ServerState)
-    check_layout(saved, fresh.initial_layout or {}, under="model/" if only_model else "")
+    check_layout(saved, fresh.initial_layout or {}, "model/" if only_model else "", changes)
     if fresh.total_rounds is not None and saved.round_num > fresh.total_rounds:
         raise IncompatibleCheckpointError(
             f"{saved.path} is already past --total_rounds={fresh.total_rounds}. Ask for "

@@ -96,6 +96,10 @@ def test_a_binarys_flags_are_recorded_repeated_and_announced(binary, here, capsy
     assert changes("runs/lab") == ["dropout: 0.0 before, 0.1 now; l2: 0.0 before, 0.5 now"]
     assert "warning: Going on with changed settings: dropout" in capsys.readouterr().err
 
+    with pytest.raises(SystemExit, match="2"):
+        binary("--flagfile=runs/lab/config.flags", "--hidden=25")
+    assert "hidden: 24 before, 25 now" in capsys.readouterr().err
+
     monkeypatch.setattr(absl_flags, "FLAGS", absl_flags.FlagValues())
     outcome = run_cli("train", "--flagfile=runs/lab/config.flags", "--exp_name=plain")
     assert "Passing over a binary's own flags: --bias" in outcome.stderr
