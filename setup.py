@@ -10,6 +10,9 @@ EXTRAS = {
     "ray": ["ray>=2.55"],
     "s3": ["s3fs>=2025.1"],
     "gcs": ["gcsfs>=2025.1"],
+    # MLflow's client and what its SQL stores need. The whole package would hold pyarrow back.
+    "mlflow": ["mlflow-skinny>=3.18", "sqlalchemy>=2", "alembic>=1.11"],
+    "wandb": ["wandb>=0.32"],
 }
 
 setup(
