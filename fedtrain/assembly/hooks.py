@@ -22,6 +22,7 @@ from fedtrain.hooks.population import LabelMix, Participation
 from fedtrain.hooks.selection import BestModel, Criterion, EarlyStopping, StopAt
 from fedtrain.hooks.settings import HookSettings
 from fedtrain.hooks.tensorboard import TensorBoard
+from fedtrain.hooks.trackers.hook import Trackers
 from fedtrain.loop.hook_protocol import Hook
 from fedtrain.loop.views import View
 
@@ -60,7 +61,8 @@ def build_hooks(
         if data.task.kind == "classification":
             hooks.append(LabelMix(data))
     own_hooks = [*map(_load_hook, settings.hooks), *extra_hooks]
-    return [*hooks, *own_hooks, *_selection(settings, data, bool(own_hooks))], views
+    trackers = [Trackers(settings.trackers)] if settings.trackers else []  # Last, for whole rows.
+    return [*hooks, *own_hooks, *_selection(settings, data, bool(own_hooks)), *trackers], views
 
 
 def _sample(clients: Sequence[Client], count: int) -> Sequence[Client]:

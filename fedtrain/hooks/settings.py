@@ -68,6 +68,13 @@ class HookSettings:
         minimum=0,
     )
     tensorboard: bool = setting(True, "Write TensorBoard events.", on_change=OnChange.FREE)
+    trackers: tuple[str, ...] = setting(
+        (),
+        "Experiment trackers to report to, separated by commas. Their own variables set them up.",
+        on_change=OnChange.FREE,
+        choices=("mlflow", "wandb"),
+        added_later=True,
+    )
 
     def __post_init__(self) -> None:
         if self.stop_at is not None and not self.best_metric:

@@ -17,7 +17,7 @@ INCIDENTAL = {
     *("seed", "exp_name", "root_output_dir", "workers", "ray_address", "tensorboard"),
     *("allow_config_change", "on_corrupt", "keep_checkpoints", "checkpoint_prefix"),
     *("rounds_per_checkpoint", "checkpoint_every_secs", "max_wall_secs", "lease_secs"),
-    *("allow_fresh_start", "data_cache_dir", "data_mirror", "max_client_file_mb"),
+    *("allow_fresh_start", "data_cache_dir", "data_mirror", "max_client_file_mb", "trackers"),
 }
 _SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "model", "partition", "data")
 
