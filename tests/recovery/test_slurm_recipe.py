@@ -1,7 +1,9 @@
-"""The batch script of docs/schedulers.md, around the toy process and a stand-in for scontrol."""
+"""experiments/job.sbatch around the toy process, with stand-ins for SLURM's commands.
+
+tests/queue runs it on a real SLURM. These cases are the quick ones, and the races.
+"""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -26,20 +28,23 @@ toy.train(sys.argv[2], int(sys.argv[3]), cohort=cohort, rounds_per_checkpoint=0)
 
 
 @pytest.fixture
-def submit(tmp_path, run):
-    page = (REPO / "docs/schedulers.md").read_text(encoding="utf-8")
+def submit(tmp_path):
     programs = {
-        "train.sbatch": re.search(r"```bash\n(#!/bin/bash\n.*?)```", page, re.S)[1],
         "fedtrain": TRAIN,
         "scontrol": '#!/bin/sh\necho "scontrol $*"\n',
+        "squeue": '#!/bin/sh\necho "${STATE-RUNNING}"\n',
+        "srun": "#!/bin/sh\n",
     }
     for name, text in programs.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "PYTHONPATH": str(REPO), "SLURM_JOB_ID": "7"}
-    return lambda rounds: subprocess.Popen(
-        ["train.sbatch", run, str(rounds)], env=environment, stdout=subprocess.PIPE, text=True
+    environment = {"PATH": path, "PYTHONPATH": str(REPO), "SLURM_JOB_ID": "7"}
+    return lambda *command, **variables: subprocess.Popen(
+        ["bash", REPO / "experiments/job.sbatch", *map(str, command)],
+        env={**os.environ, "SLURM_ARRAY_TASK_ID": "", **environment, **variables},
+        stdout=subprocess.PIPE,
+        text=True,
     )
 
 
@@ -47,7 +52,7 @@ def submit(tmp_path, run):
     ("number", "output"), [(signal.SIGUSR1, "scontrol requeue 7\n"), (signal.SIGTERM, "")]
 )
 def test_a_signal_is_passed_on_and_only_the_warning_requeues(submit, run, number, output):
-    with submit(5) as job:
+    with submit("fedtrain", "train", run, 5) as job:
         assert job.stdout.readline() == "paused\n"
         job.send_signal(number)
         assert job.wait() == 128 + number
@@ -56,6 +61,38 @@ def test_a_signal_is_passed_on_and_only_the_warning_requeues(submit, run, number
 
 
 @pytest.mark.parametrize(("rounds", "status"), [(2, 0), (-1, 1)])
-def test_a_job_that_finishes_or_fails_is_not_requeued(submit, rounds, status):
-    with submit(rounds) as job:
+def test_a_job_that_finishes_or_fails_is_not_requeued(submit, run, rounds, status):
+    with submit("fedtrain", "train", run, rounds) as job:
         assert (job.stdout.read(), job.wait()) == ("", status)
+
+
+@pytest.mark.parametrize(
+    ("status", "state", "output"),
+    [
+        (143, "RUNNING", "scontrol requeue 7\n"),  # As for --max_wall_secs.
+        (143, "", "scontrol requeue 7\n"),  # The controller was too busy to say.
+        (138, "COMPLETING", ""),  # Cancelled just after the warning.
+        (137, "RUNNING", ""),
+    ],
+)
+def test_a_run_that_left_by_itself_is_requeued_unless_the_job_is_ending(
+    submit, status, state, output
+):
+    with submit("sh", "-c", f"exit {status}", STATE=state) as job:
+        assert (job.stdout.read(), job.wait()) == (output, status)
+
+
+@pytest.mark.parametrize(
+    ("argument", "received"),
+    [("a  *", "[a  *][--cell=2]"), ("--exp_name=$x{task}&{task}", "[--exp_name=$x2&2]")],
+)
+def test_a_task_of_an_array_learns_its_index(submit, argument, received):
+    array = {"SLURM_ARRAY_JOB_ID": "5", "SLURM_ARRAY_TASK_ID": "2"}
+    with submit("printf", "[%s]", argument, **array) as job:
+        assert (job.stdout.read(), job.wait()) == (received, 0)
+
+
+def test_it_needs_a_command_and_a_job(submit, capfd):
+    with submit() as without_command, submit("true", SLURM_JOB_ID="") as without_job:
+        assert (without_command.wait(), without_job.wait()) == (2, 2)
+    assert capfd.readouterr().err.count("sbatch job.sbatch fedtrain train") == 2
