@@ -9,10 +9,10 @@ PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 # Crashes on S3, and kills of runs and sweeps that each start TensorFlow.
 FAULTS := tests/faults tests/cli/test_kills.py tests/results/test_sweep.py
-OWN_TARGETS := $(FAULTS) tests/ray tests/tff
+OWN_TARGETS := $(FAULTS) tests/queue tests/ray tests/tff
 
 .PHONY: run install lint format constraints
-.PHONY: test test-slow test-jax test-faults test-ray test-tff test-bazel
+.PHONY: test test-slow test-jax test-faults test-queue test-ray test-tff test-bazel
 
 # Trains on the bundled digits. Pass flags as in: make run FLAGS=--model=cnn
 run: install
@@ -29,10 +29,14 @@ test-slow: .venv/.installed-dev
 # Every test that computes with a model, again on JAX and without TensorFlow.
 test-jax: .venv-jax/.installed
 	FEDTRAIN_TEST_BACKEND=jax .venv-jax/bin/python -m pytest $(PYTEST_FLAGS) $(SIDE_BY_SIDE) \
-		$(addprefix --ignore=,tests/faults tests/ray tests/tff)
+		$(addprefix --ignore=,tests/faults tests/queue tests/ray tests/tff)
 
 test-faults: .venv/.installed-dev
 	$(PYTEST) $(SIDE_BY_SIDE) $(FAULTS)
+
+# Needs what test-ray does, and SLURM with munge. The tests start and end their own daemons.
+test-queue: .venv/.installed-dev
+	$(BIN)/python -m experiments.benchmark.isolation $(CURDIR)/$(PYTEST) $(SIDE_BY_SIDE) tests/queue
 
 # Needs unshare and ip: Ray runs in a network namespace that has loopback alone.
 test-ray: .venv/.installed-dev

@@ -1,20 +1,22 @@
-"""Trains a model of your own, with a metrics hook. It takes every flag of `fedtrain train`."""
+"""Trains a model of your own, with a flag and a hook. It takes every flag of `fedtrain train`."""
 
 from typing import Any
 
 import numpy as np
-from absl import app
+from absl import app, flags
 
 import fedtrain
 
 fedtrain.define_flags(exp_name="own_model", total_rounds=30, server_optimizer="adam")
+# A flag of your own is recorded with the run, and goes to its report and its trackers.
+HIDDEN = flags.DEFINE_integer("hidden", 64, "The width of the hidden layer.", lower_bound=1)
 
 
 def build_model() -> Any:
     import keras  # Here, so that --help is instant and fedtrain starts TensorFlow quietly.
 
     layers = keras.layers
-    hidden = [layers.Dense(64), layers.BatchNormalization(momentum=0.9), layers.ReLU()]
+    hidden = [layers.Dense(HIDDEN.value), layers.BatchNormalization(momentum=0.9), layers.ReLU()]
     return keras.Sequential([layers.Flatten(), *hidden, layers.Dropout(0.2), layers.Dense(10)])
 
 
