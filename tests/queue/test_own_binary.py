@@ -12,19 +12,6 @@ from tests.support import REPO, read_results
 
 BINARY = (sys.executable, REPO / "experiments" / "own_model.py")
 FLAGS = ("--hidden=24", "--total_rounds=10", "--rounds_per_checkpoint=4")
-PAUSES = """
-import os, pathlib, signal, time
-
-def until_signalled(state, metrics, round_num):
-    mark, received = pathlib.Path(f"paused_{round_num}"), []
-    if round_num in (3, 7) and not mark.is_symlink():
-        handler = signal.signal(signal.SIGTERM, lambda *arguments: received.append(arguments))
-        mark.symlink_to(str(os.getpid()))
-        while not received:
-            time.sleep(0.05)
-        signal.signal(signal.SIGTERM, handler)
-        handler(*received[0])
-"""
 
 
 def test_preempted_and_killed_it_ends_with_the_same_bits_and_one_mlflow_run(
@@ -36,8 +23,7 @@ def test_preempted_and_killed_it_ends_with_the_same_bits_and_one_mlflow_run(
         wait_until(lambda: experiment.has_reached(round_num - 1), "MLflow")
         return int(os.readlink(mark))
 
-    (tmp_path / "pauses.py").write_text(PAUSES)
-    command = (*BINARY, *FLAGS, "--trackers=mlflow", "--hooks=pauses.py:until_signalled")
+    command = (*BINARY, *FLAGS, "--trackers=mlflow", "--hooks=tests.queue.pauses:until_terminated")
     broken, unbroken = tmp_path / "runs" / "own_model", tmp_path / "runs" / "unbroken"
     job = slurm.submit(tmp_path, *command)
     paused_in(3)

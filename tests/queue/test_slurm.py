@@ -83,6 +83,16 @@ def test_a_mistake_fails_the_job_for_good(slurm, tmp_path):
     assert "Did you mean --total_rounds" in (tmp_path / "job.log").read_text()
 
 
+def test_a_whole_sweep_in_one_job_is_requeued_by_the_warning(slurm, tmp_path):
+    sweep = (sys.executable, "-m", "fedtrain", "sweep", "--seeds=4", "--model=linear")
+    pause = "--hooks=tests.queue.pauses:until_terminated"
+    job = slurm.submit(tmp_path, *sweep, pause, "--total_rounds=5")
+    wait_until((tmp_path / "paused_3").is_symlink, "the cell to pause")
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    slurm.wait_for(job, "COMPLETED", restarts=1)
+    assert toy.sound_rounds(tmp_path / "runs" / "sweep" / "seed=4") == [0, 3, 5]
+
+
 def test_an_array_trains_the_cells_of_a_sweep(slurm, tmp_path):
     sweep = (sys.executable, "-m", "fedtrain", "sweep", "--seeds=4,5", "--model=linear")
     array = slurm.submit(tmp_path, *sweep, "--total_rounds=2", options=["--array=0-1"])
