@@ -4,7 +4,6 @@ import abc
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fedtrain.core.errors import UsageError
@@ -27,11 +26,8 @@ class RunFolder(abc.ABC):
 
     is_local: bool
 
-    def __init__(self, root: str) -> None:
-        self._root = root
-        # Joined, not normalised: `..` after a symbolic link is not the folder that it seems.
-        is_relative = self.is_local and not os.path.isabs(root)
-        self._absolute = str(Path.cwd() / root) if is_relative else root
+    def __init__(self, root: str, absolute: str | None = None) -> None:
+        self._root, self._absolute = root, absolute or root
 
     def __str__(self) -> str:
         return self._root
@@ -53,7 +49,12 @@ class RunFolder(abc.ABC):
         """Returns what a folder holds just now: nothing, if there is no such folder."""
 
     @abc.abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """Returns a file's content, or its first `limit` bytes."""
+
+    @abc.abstractmethod
+    def modified_at(self, name: str) -> float:
+        """Returns when a file was last written, as `time.time` would give it."""
 
     @abc.abstractmethod
     def read_exactly(self, name: str, size: int) -> Content:
@@ -66,10 +67,6 @@ class RunFolder(abc.ABC):
     @abc.abstractmethod
     def create(self, name: str, content: bytes) -> None:
         """Makes a file. Of several jobs that try, all but one get FileExistsError."""
-
-    @abc.abstractmethod
-    def publish(self, name: str, local_file: str | os.PathLike[str]) -> None:
-        """Like `write`, with the content of a local file."""
 
     @abc.abstractmethod
     def remove(self, name: str) -> None:
@@ -125,7 +122,10 @@ def open_folder(location: Location, *names: str) -> RunFolder:
 
         if not text:
             raise UsageError("The folder's path is empty. Use . for the current folder.")
-        return LocalFolder(os.path.join("/" + url[3] if url else os.path.expanduser(text), *names))
+        root = os.path.join("/" + url[3] if url else os.path.expanduser(text), *names)
+        if isinstance(location, RunFolder):
+            return LocalFolder(root, os.path.join(location.path(), *names))
+        return LocalFolder(root)
 
     from fedtrain.storage.bucket_folder import BucketFolder
 
