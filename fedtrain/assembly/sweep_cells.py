@@ -10,6 +10,7 @@ from typing import Any
 from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, is_open_ended, unknown_flag
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
+from fedtrain.hooks.trackers.hook import Trackers
 from fedtrain.report.comparison import INCIDENTAL
 from fedtrain.storage.folder import RunFolder
 from fedtrain.sweep import grid
@@ -33,7 +34,7 @@ class Cell:
     def mistake(self) -> str | None:
         """Says why the cell cannot run, as far as its flags alone show."""
         try:
-            Config.from_flags(self.given())
+            Trackers(Config.from_flags(self.given()).hooks.trackers)
         except UsageError as error:
             return str(error)
         return None

@@ -186,7 +186,7 @@ def _unfinished(
     mistakes: Mapping[str, str],
     show: bool,
 ) -> dict[str, "Cell"]:
-    waiting = {}
+    waiting, tracked = {}, {}
     for index, cell in enumerate(cells):
         finished.stamp(cell.inputs)
         saved = plan.newest_checkpoint(folder, cell.name)
@@ -195,11 +195,13 @@ def _unfinished(
             state = f"cannot run: {mistakes[cell.name].splitlines()[0]}"
         elif saved and saved.finished and finished.is_as_noted(cell.name, cell.asked, cell.inputs):
             state = "finished"
+            if cell.given().get("trackers"):  # Only a tracker can say whether it is behind.
+                tracked[cell.name] = cell
         else:
             waiting[cell.name] = cell
         if show:
             print(f"{index:<{len(str(len(cells)))}}  {cell.name}  {state}")
-    return waiting
+    return waiting | tracked
 
 
 def _run_all(

@@ -122,7 +122,18 @@ def test_a_missing_extra_is_named_before_anything_is_written(
     monkeypatch.setitem(sys.modules, library, None)
     refused = run_cli("train", "--model=linear", f"--trackers={library}", status=2)
     assert f'pip install ".[{library}]"' in refused.stderr
+    assert (
+        run_cli("sweep", "--seeds=0", f"--trackers={library}", status=2).stderr
+        == refused.stderr[refused.stderr.index("error: ") :]
+    )
     assert not list(tmp_path.iterdir())
+
+
+def test_the_finished_cells_of_a_sweep_catch_up(experiment, backend):
+    words = ["sweep", "--seeds=0", "--model=linear", "--total_rounds=2"]
+    run_cli(*words, "--cell=0")
+    run_cli(*words, "--trackers=mlflow")
+    experiment.assert_matches("runs/sweep/seed=0")
 
 
 def test_a_run_whose_id_was_never_saved_leaves_no_orphan(experiment):
