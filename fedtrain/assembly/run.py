@@ -119,7 +119,7 @@ def _changeable_part(process: Any) -> Callable[[Any], Any]:
     if not type(process).__module__.startswith("fedtrain."):
         return lambda state: state
     if isinstance(process, FederatedProcess) and is_own_algorithm(process.method.algorithm):
-        return lambda state: state.algorithm_state["server"]
+        return lambda state: state.algorithm_state
     return lambda state: None
 
 

@@ -126,6 +126,26 @@ def test_half_a_round_is_never_saved(run, size, ending):
     assert saved.round_num >= (9 if size == 8 else 8)
 
 
+def test_half_a_round_of_an_algorithm_that_changes_client_states_in_place(backend, tmp_path):
+    class Counting(fedtrain.FedAvg):
+        fails_in = 5
+
+        def client_update(self, client, server_state, client_state):
+            state = {"rounds": 0} if client_state is None else client_state
+            state = state if client.round_num == 5 else dict(state)
+            state["rounds"] += 1
+            assert client.round_num != self.fails_in
+            return fedtrain.ClientUpdate(client.train().delta, state=state)
+
+    flags = {"algorithm": Counting, "model": "linear", "num_clients": 2, "backend": BACKEND}
+    flags |= {"root_output_dir": tmp_path, "total_rounds": 6, "rounds_per_eval": 0}
+    with pytest.raises(AssertionError):
+        fedtrain.train(**flags, rounds_per_checkpoint=3)
+    Counting.fails_in = None
+    states = fedtrain.train(**flags).algorithm_state["clients"]
+    assert list(states.values()) == [{"rounds": 6}] * 2
+
+
 def test_ties_outlive_a_restart(run):
     def initialize():
         matrix, log = np.arange(6.0).reshape(2, 3), []
