@@ -13,7 +13,7 @@ from fedtrain.data.encoders.arrays import ArrayInputs
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.encoders.table import TableInputs
-from fedtrain.data.encoders.text import BagOfWords, Characters, Tags, Tokens, Words
+from fedtrain.data.encoders.text import BagOfAllWords, BagOfWords, Characters, Tags, Tokens, Words
 from fedtrain.data.records import Records
 
 InputEncoder = ArrayInputs | TableInputs | Characters | Words | BagOfWords
@@ -26,6 +26,7 @@ _ENCODERS: dict[str, Any] = {
     "characters": Characters,
     "words": Words,
     "bag_of_words": BagOfWords,
+    "bag_of_all_words": BagOfAllWords,
     "labels": Labels,
     "tags": Tags,
     "finishing": Finishing,

@@ -159,6 +159,13 @@ class DataSettings:
     vocabulary_size: int = setting(
         10_000, "The commonest words that are kept.", minimum=1, on_change=_NEW_RUN
     )
+    count_unknown_words: bool = setting(
+        False,
+        "With --preprocessing=bag_of_words, divides the counts by all of a text's words, and not "
+        "only by those in the vocabulary.",
+        on_change=_NEW_RUN,
+        added_later=True,
+    )
     num_tags: int = setting(500, "The commonest tags that are kept.", minimum=1, on_change=_NEW_RUN)
 
     data_cache_dir: str | None = setting(

@@ -112,6 +112,19 @@ def test_stack_overflow_tags(posts):
     assert contents(data.train) == {"a": (x, [[1, 1], [1, 0], [1, 0], [0, 1]])}
 
 
+def test_stack_overflow_tags_over_all_words_as_in_the_papers_code(posts):
+    flags = {"model": "tag_regression", "vocabulary_size": 2, "num_tags": 2}
+    data = load(posts, count_unknown_words=True, **flags)
+    expected = np.float32([[1 / 6, 3 / 6], [1, 0], [1, 0], [1, 0]])  # "rare" and "odd" count too.
+    for found in (data, load(posts, assets=data.assets, **flags)):
+        np.testing.assert_array_equal(pooled(found.train)[0], expected, strict=True)
+    assert load(posts, **flags).assets["inputs"] == {
+        "encoder": "bag_of_words",
+        "columns": ["tokens", "title"],
+        "vocabulary": ["a", "b"],
+    }
+
+
 def test_a_saved_vocabulary_is_reused_and_test_text_stays_out_of_it():
     def texts(*lines):
         return pd.DataFrame({"client": "a", "review": lines, "label": [0, 1]})

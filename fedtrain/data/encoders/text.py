@@ -141,7 +141,8 @@ class BagOfWords(_Text):
         cls, train: Records, column: str, settings: DataSettings, known: Sequence[str]
     ) -> "BagOfWords":
         columns = [column, "title"] if column == "tokens" and "title" in train.columns else [column]
-        return cls(columns, _vocabulary(_words(train, columns), known, settings.vocabulary_size))
+        kind = BagOfAllWords if settings.count_unknown_words else cls
+        return kind(columns, _vocabulary(_words(train, columns), known, settings.vocabulary_size))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -150,6 +151,16 @@ class BagOfWords(_Text):
     def encode(self, records: Records) -> np.ndarray:
         counts = _count(self._words(records), self._ids)
         return counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class BagOfAllWords(BagOfWords):
+    """Counts of the known words, divided by the number of all words."""
+
+    def encode(self, records: Records) -> np.ndarray:
+        texts = self._words(records)
+        lengths = np.array([max(len(text), 1) for text in texts], np.float32)
+        return _count(texts, self._ids) / lengths[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
