@@ -1,5 +1,6 @@
 """Trying again after a failure that may pass, such as a dropped connection."""
 
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -9,8 +10,19 @@ from fedtrain.core.errors import FedtrainError, StorageError
 
 RETRY_DELAYS_SECS = (0.2, 0.4, 0.8, 1.6, 3.2)
 
+# These say that a path or a request is wrong, which asking again will not mend.
+_MISTAKES = (
+    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG),
+    *(errno.EACCES, errno.EPERM, errno.EINVAL),
+)
+
 _logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+
+
+def is_storage_failure(error: BaseException) -> bool:
+    """Whether the system reports a fault that may pass, such as EIO or NFS's ESTALE."""
+    return isinstance(error, OSError) and error.errno not in (None, *_MISTAKES)
 
 
 def retry(

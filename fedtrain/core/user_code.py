@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core import caller
+from fedtrain.core.errors import FedtrainError, StorageError, UsageError
 from fedtrain.core.messages import did_you_mean
+from fedtrain.core.retries import is_storage_failure
 
 _log = logging.getLogger(__name__)
 _import_lock = threading.RLock()
@@ -68,7 +70,8 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip()}"
-        raise UsageError(f"{what} failed with {cause}{place_of(error)}") from error
+        kind = StorageError if is_storage_failure(error) else UsageError
+        raise kind(f"{what} failed with {cause}{place_of(error)}") from error
 
 
 def place_of(error: BaseException) -> str:
@@ -94,9 +97,9 @@ def _import_file(source: str, flag: str) -> types.ModuleType:
     # Named by path and content: a file runs once, however many threads and flags name it.
     digest = hashlib.blake2b(bytes(path) + code, digest_size=6).hexdigest()
     name = f"{path.stem}_{digest}"
+    _add_to_path(str(path.parent))  # As for a script, so that it can import its neighbours.
     if name not in sys.modules:
         _log.info("Importing %s for %s", path, flag)
-        _add_to_path(str(path.parent))  # As for a script, so that it can import its neighbours.
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -109,5 +112,10 @@ def _import_file(source: str, flag: str) -> types.ModuleType:
 
 
 def _add_to_path(folder: str) -> None:
+    def remove() -> None:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(folder)
+
     if folder not in sys.path:
+        caller.before_changing(caller.IMPORT_PATH, lambda: remove, which=folder)
         sys.path.append(folder)

@@ -1,24 +1,19 @@
-"""Unpacking archives into the cache, within size limits.
-
-A folder appears in the cache only once it is complete, so a killed job never leaves half of one.
-"""
+"""Unpacking archives into the cache, within size limits."""
 
 import contextlib
 import logging
-import os
-import shutil
 import tarfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-import filelock
-
-from fedtrain.core.errors import FedtrainError, UsageError
-from fedtrain.data import layout, limits
+from fedtrain.core.errors import UsageError
+from fedtrain.core.retries import is_storage_failure
+from fedtrain.data import cache, layout, limits
+from fedtrain.data.failures import changed, confirming_damage, damaged, unreadable
 from fedtrain.data.fingerprints import digest_file
-from fedtrain.data.readers.files import DECOMPRESSION_ERRORS, damaged, open_unpacked
+from fedtrain.data.readers.files import DECOMPRESSION_ERRORS, open_unpacked
 
 _log = logging.getLogger(__name__)
 
@@ -32,75 +27,65 @@ def needs_unpacking(path: Path) -> bool:
     return path.is_file() and (_is_archive(path) or (is_compressed and is_seekable_format))
 
 
-def unpacked(path: Path, cache: Path) -> Path:
+def unpacked(path: Path, cache_dir: Path) -> Path:
     """Returns the folder in the cache that holds an archive's content.
 
     Many archives wrap everything in a single folder. That folder is then the one returned.
     """
-    folder = cache / "unpacked" / f"{path.name}-{digest_file(path)[:16]}"
-    with building(folder) as scratch:
-        if scratch:
-            unpack(path, scratch)
+    digest = digest_file(path)
+
+    def write(scratch: Path) -> None:
+        unpack(path, scratch)
+        if digest_file(path) != digest:  # Later jobs would get other content under this digest.
+            raise changed(path)
+
+    folder = cache_dir / "unpacked" / f"{path.name}-{digest[:16]}"
+    cache.fill(folder, write)
     while len(entries := layout.entries_of(folder)) == 1 and entries[0].is_dir():
         folder /= entries[0].name
     return folder
 
 
-@contextlib.contextmanager
-def building(folder: Path) -> Iterator[Path | None]:
-    """Yields a scratch folder that becomes `folder` on success, or None if that exists.
-
-    Jobs that start together take turns, so the work is done once.
-    """
-    if folder.is_dir():
-        yield None
-        return
-    scratch = folder.with_name(f".{folder.name}.partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
-            if folder.is_dir():
-                yield None
-                return
-            shutil.rmtree(scratch, ignore_errors=True)  # A killed job may have left one.
-            scratch.mkdir()
-            try:
-                yield scratch
-                _flush(scratch)
-                scratch.rename(folder)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-    except OSError as error:
-        raise FedtrainError(
-            f"Cannot fill the cache at {folder}: {error.strerror or error}. "
-            "Free some space, or choose another --data_cache_dir."
-        ) from error
-
-
 def unpack(path: Path, folder: Path) -> None:
     """Writes an archive's regular files, or a compressed file's content, into `folder`."""
     _log.info("Unpacking %s", path)
+    confirming_damage(path, lambda: _unpack(path, folder))
+
+
+def _unpack(path: Path, folder: Path) -> None:
     limit = limits.expansion_limit(path.stat().st_size, limits.MAX_UNPACKED_BYTES)
     too_large = UsageError(
         f"{path} unpacks to over {limits.in_units(limit)} or {limits.MAX_ARCHIVE_MEMBERS:,} files, "
         "the limits for it. If it is sound, unpack it yourself and give that path."
     )
     written = 0
+    for count, (name, size, stream) in enumerate(_members(path), 1):
+        if written + size > limit or count > limits.MAX_ARCHIVE_MEMBERS:
+            raise too_large
+        with _target(folder, name, path).open("wb") as target:
+            for chunk in _chunks(stream, path):
+                written += target.write(chunk)
+                if written > limit:
+                    raise too_large
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Keeps the archive's faults apart from the cache's, which the same loop may meet."""
     try:
-        for count, (name, size, stream) in enumerate(_members(path), 1):
-            if written + size > limit or count > limits.MAX_ARCHIVE_MEMBERS:
-                raise too_large
-            with _target(folder, name, path).open("wb") as target:
-                while chunk := stream.read(_CHUNK_BYTES):
-                    written += target.write(chunk)
-                    if written > limit:
-                        raise too_large
+        yield
     except (tarfile.TarError, zipfile.BadZipFile, RuntimeError, *DECOMPRESSION_ERRORS) as error:
         raise damaged(path, error) from error
     except OSError as error:
-        if error.errno is not None:
-            raise
-        raise damaged(path, error) from error  # bz2 reports bad data as an OSError with no errno.
+        if is_storage_failure(error):
+            raise unreadable(path, error) from error
+        raise damaged(path, error) from error  # Bad data gets this class from bz2, or from a seek.
+
+
+def _chunks(stream: IO[bytes], path: Path) -> Iterator[bytes]:
+    with _reading(path):
+        while chunk := stream.read(_CHUNK_BYTES):
+            yield chunk
 
 
 def _is_archive(path: Path) -> bool:
@@ -109,22 +94,23 @@ def _is_archive(path: Path) -> bool:
 
 def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     """Yields the name, the stated size and the content of each file in an archive."""
-    if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            for info in archive.infolist():
-                if not info.filename.endswith(("/", "\\")):
-                    with archive.open(info) as stream:
-                        yield info.filename, info.file_size, stream
-    elif _is_archive(path):
-        with tarfile.open(path) as tar:
-            for member in tar:
-                if member.issym():
-                    _log.warning("%s: left out the link %s.", path, member.name)
-                elif content := tar.extractfile(member):
-                    yield member.name, member.size, content
-    else:
-        with open_unpacked(path) as stream:
-            yield path.stem, 0, stream
+    with _reading(path):
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                for info in archive.infolist():
+                    if not info.filename.endswith(("/", "\\")):
+                        with archive.open(info) as stream:
+                            yield info.filename, info.file_size, stream
+        elif _is_archive(path):
+            with tarfile.open(path) as tar:
+                for member in tar:
+                    if member.issym():
+                        _log.warning("%s: left out the link %s.", path, member.name)
+                    elif content := tar.extractfile(member):
+                        yield member.name, member.size, content
+        else:
+            with open_unpacked(path) as stream:
+                yield path.stem, 0, stream
 
 
 def _target(folder: Path, name: str, archive: Path) -> Path:
@@ -137,13 +123,3 @@ def _target(folder: Path, name: str, archive: Path) -> Path:
     target = folder / relative
     target.parent.mkdir(parents=True, exist_ok=True)
     return target
-
-
-def _flush(folder: Path) -> None:
-    """Forces the files to disk, or a power cut could leave a finished folder of empty files."""
-    for file in folder.rglob("*"):
-        descriptor = os.open(file, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

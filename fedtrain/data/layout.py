@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data.fingerprints import digest_file
 from fedtrain.data.names import listing, natural_order
-from fedtrain.data.records import Records, objects
+from fedtrain.data.records import ImageFile, Records, objects
 
 _log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
 def image_records(files: list[DataFile], name: str) -> Records:
     """Returns the paths of images, with the class and the client that their folders name.
 
-    The layout is client/class/image, class/image, or bare images. No image is opened yet.
+    The layout is client/class/image, class/image, or bare images. No image is decoded yet.
     """
     depth = collections.Counter(len(file.names) for file in files).most_common(1)[0][0]
     for file in files:
@@ -121,7 +122,8 @@ def image_records(files: list[DataFile], name: str) -> Records:
     if depth > 1:
         columns["label"] = objects(file.names[-2] for file in files)
     clients = objects(file.client for file in files) if depth == 3 else None
-    return Records("images", name, columns, clients)
+    images = objects(ImageFile(str(f.path.absolute()), digest_file(f.path)) for f in files)
+    return Records("images", name, columns, clients, images=images)
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:

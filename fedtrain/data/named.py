@@ -1,6 +1,7 @@
 """The sets that --data knows by name. All but digits are downloaded once, into the cache."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtrain.core.errors import UsageError
-from fedtrain.data import archives
+from fedtrain.core.errors import StorageError, UsageError
+from fedtrain.data import archives, cache, layout
+from fedtrain.data.failures import damaged
 from fedtrain.data.readers import idx, npz, sqlite
-from fedtrain.data.readers.files import damaged, read_text
+from fedtrain.data.readers.files import read_text
 from fedtrain.data.records import Records, array_records
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Source
@@ -145,18 +147,30 @@ def _fetched(known: NamedSet, settings: DataSettings) -> Path:
     if not base_url.startswith(("http://", "https://", "file://")):
         raise UsageError(f"--data_mirror={base_url} must start with https://, http:// or file://.")
     folder = cache_dir(settings) / known.folder
-    with archives.building(folder) as scratch:
-        if scratch:
-            from fedtrain.data.download import download
-
-            for name, digest in known.files.items():
-                download(f"{base_url.rstrip('/')}/{name}", scratch / name, digest)
-                if archives.needs_unpacking(scratch / name):
-                    archives.unpack(scratch / name, scratch)
-                    (scratch / name).unlink()
-    if not any(folder.iterdir()):
-        raise UsageError(f"The cached set at {folder} has lost its files. Remove that folder.")
+    cache.fill(folder, functools.partial(_download, known, base_url))
+    if not any(layout.kind_of(file) in ("sqlite", "npz", "idx") for file in folder.rglob("*")):
+        raise UsageError(
+            f"{folder} is where the cache keeps this set, and holds none of its files. "
+            "Move that folder away, or choose another --data_cache_dir."
+        )
     return folder
+
+
+def _download(known: NamedSet, base_url: str, folder: Path) -> None:
+    from fedtrain.data.download import download
+
+    for name, digest in known.files.items():
+        url, file = f"{base_url.rstrip('/')}/{name}", folder / name
+        download(url, file, digest, is_mirror=base_url != known.base_url)
+        if archives.needs_unpacking(file):
+            try:
+                archives.unpack(file, folder)
+            except UsageError as error:  # The user has not made this file.
+                raise StorageError(
+                    f"{url} gave a file that cannot be unpacked, so it was not kept. "
+                    "Try again, or pass another --data_mirror."
+                ) from error
+            file.unlink()
 
 
 def _digits() -> Records:

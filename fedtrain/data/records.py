@@ -11,6 +11,14 @@ from fedtrain.core.errors import UsageError
 from fedtrain.data.names import column_key, listing, suggestion
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class ImageFile:
+    """An image as the job first found it. It may be decoded much later, from another folder."""
+
+    path: str  # Absolute.
+    digest: str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Records:
     """Named columns with one entry for each example, and where each example came from.
@@ -30,6 +38,7 @@ class Records:
     numbers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     files: np.ndarray | None = None  # Each example's file, if there are several files.
     rows: np.ndarray | None = None  # Each example's row in its file, if not simply 1, 2, 3...
+    images: np.ndarray | None = None  # For that kind: each example's `ImageFile`.
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -44,6 +53,7 @@ class Records:
             {name: values[indices] for name, values in self.numbers.items()},
             None if self.files is None else self.files[indices],
             indices + 1 if self.rows is None else self.rows[indices],
+            None if self.images is None else self.images[indices],
         )
 
     def only(self, column: str) -> "Records":

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedtrain.core.errors import UsageError
+from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.data import archives, layout, named
+from fedtrain.data.failures import unreadable
 from fedtrain.data.fitting import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.layout import DataFile
 from fedtrain.data.names import listing, suggestion
@@ -52,11 +53,10 @@ def open_source(
                     _log.info("Found %s data by its name: %s", role, other)
                     part: Any = _read_path(other, settings, hints).train
                     source = dataclasses.replace(source, **{role: part})
+    except FedtrainError:
+        raise
     except OSError as error:
-        raise UsageError(
-            f"Cannot read {error.filename or data}: {error.strerror or error}. "
-            "Check the path, and that you may read it."
-        ) from error
+        raise unreadable(data, error) from error
     for part in (source.train, source.validation, source.test):
         if part is not None and not len(part if isinstance(part, Records) else part.clients):
             raise UsageError(f"{part.name} has no examples. Check that it is the right file.")

@@ -34,7 +34,7 @@ class ArrayInputs:
     def fit(
         cls, train: Records, columns: Sequence[str], settings: DataSettings, are_tokens: bool
     ) -> "ArrayInputs":
-        if train.kind == "images":
+        if train.images is not None:
             shape = image_files.common_shape(train.columns["file"], settings.image_size)
             return cls(["x"], [list(shape)], [PIXELS], resizes=settings.image_size is not None)
         if not columns:
@@ -59,8 +59,8 @@ class ArrayInputs:
         return values[0] if len(values) == 1 else dict(zip(self.columns, values, strict=True))
 
     def encode(self, records: Records) -> Features:
-        if records.kind == "images" and self.dtypes == [PIXELS]:
-            return image_files.decode(records.columns["file"], self.shape, self.resizes)
+        if records.images is not None and self.dtypes == [PIXELS]:
+            return image_files.decode(records.images, self.shape, self.resizes)
         if records.kind != "arrays":
             raise UsageError(
                 f"The model was trained on arrays, and {records.name} holds "

@@ -2,19 +2,27 @@
 
 import collections
 import contextlib
+import io
 import math
+import threading
 import warnings
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.core.retries import is_storage_failure
 from fedtrain.data import limits
+from fedtrain.data.failures import changed, unreadable
+from fedtrain.data.fingerprints import digest_content
+from fedtrain.data.records import ImageFile
 
 _GREY_MODES = frozenset(("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"))
 _ORIENTATION_TAG = 0x0112
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FILTERS_LOCK = threading.Lock()  # Threads in `catch_warnings` would restore each other's filters.
 
 
 def common_shape(files: Collection[str], side: int | None) -> tuple[int, int, int]:
@@ -46,7 +54,7 @@ def common_shape(files: Collection[str], side: int | None) -> tuple[int, int, in
     return height, width, channels
 
 
-def decode(files: Collection[str], shape: tuple[int, ...], resizes: bool) -> np.ndarray:
+def decode(files: Collection[ImageFile], shape: tuple[int, ...], resizes: bool) -> np.ndarray:
     """Returns the images upright, as uint8 of `shape`: height, width and perhaps channels."""
     from PIL import Image, ImageOps
 
@@ -59,12 +67,25 @@ def decode(files: Collection[str], shape: tuple[int, ...], resizes: bool) -> np.
     size = shape[1], shape[0]
     pixels = np.empty((len(files), *shape), np.uint8)
     for index, file in enumerate(files):
-        with _opened(file) as stored:
+        with _opened(file.path, _content_of(file)) as stored:
             image = _in_mode(ImageOps.exif_transpose(stored), "L" if channels == 1 else "RGB")
         if image.size != size and not resizes:
-            raise _wrong_size(file, image.size, size)
+            raise _wrong_size(file.path, image.size, size)
         pixels[index] = np.asarray(image.resize(size, Image.Resampling.BILINEAR)).reshape(shape)
     return pixels
+
+
+def _content_of(file: ImageFile) -> bytes:
+    """Returns the bytes that the run's fingerprint covers, or raises an error."""
+    try:
+        content = Path(file.path).read_bytes()
+    except FileNotFoundError as error:
+        raise changed(file.path, "has been moved or deleted") from error
+    except OSError as error:
+        raise unreadable(file.path, error) from error
+    if digest_content(content) != file.digest:
+        raise changed(file.path)
+    return content
 
 
 def _wrong_size(file: str, found: tuple[int, int], wanted: tuple[int, int]) -> UsageError:
@@ -76,15 +97,16 @@ def _wrong_size(file: str, found: tuple[int, int], wanted: tuple[int, int]) -> U
 
 
 @contextlib.contextmanager
-def _opened(file: str) -> Iterator[Any]:
+def _opened(file: str, content: bytes | None = None) -> Iterator[Any]:
     from PIL import Image
 
     too_large = UsageError(
         f"{file} has over {limits.MAX_IMAGE_PIXELS:,} pixels, the limit. Shrink it or remove it."
     )
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(file, formats=_FORMATS)
+        bomb = Image.DecompressionBombWarning
+        with _FILTERS_LOCK, warnings.catch_warnings(action="ignore", category=bomb):
+            image = Image.open(file if content is None else io.BytesIO(content), formats=_FORMATS)
         with image:
             if image.width * image.height > limits.MAX_IMAGE_PIXELS:
                 raise too_large
@@ -94,8 +116,11 @@ def _opened(file: str) -> Iterator[Any]:
     except UsageError:
         raise
     except (OSError, SyntaxError, ValueError) as error:
+        if isinstance(error, OSError) and is_storage_failure(error):
+            raise unreadable(file, error) from error
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UsageError(
-            f"{file} cannot be read as an image ({error}). Replace it or remove it."
+            f"{file} cannot be read as an image ({cause}). Replace it or remove it."
         ) from error
 
 

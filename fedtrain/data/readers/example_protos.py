@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core.errors import UsageError
-from fedtrain.data.readers.files import damaged
+from fedtrain.data.failures import damaged
 
 _DTYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
 

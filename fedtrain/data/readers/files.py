@@ -13,6 +13,7 @@ import chardet
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
+from fedtrain.data.failures import damaged
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +69,10 @@ def read_bytes(path: Path, ceiling: int) -> bytes:
                 total += len(chunk)
     except DECOMPRESSION_ERRORS as error:
         raise damaged(path, error) from error
+    except OSError as error:
+        if error.errno is not None:
+            raise
+        raise damaged(path, error) from error  # bz2 reports bad data as an OSError with no errno.
     if max(size, total) > limit:
         advice = (
             "Use Parquet, SQLite or HDF5." if limit == ceiling else "If it is sound, unpack it."
@@ -91,10 +96,6 @@ def read_text(path: Path, encoding: str | None) -> str:
         )
     # Where files were joined end to end, their byte-order marks turn up in the middle.
     return _with_plain_line_ends(text).replace("\ufeff", "")
-
-
-def damaged(path: Path | str, cause: object) -> UsageError:
-    return UsageError(f"{path} is damaged or cut short ({cause}). Copy or download it again.")
 
 
 def _with_plain_line_ends(text: str) -> str:

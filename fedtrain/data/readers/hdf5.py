@@ -1,18 +1,23 @@
 """TensorFlow Federated's HDF5: `examples/<client id>/<feature>`. Clients are read on demand."""
 
+import contextlib
 import dataclasses
 import functools
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedtrain.core.errors import UsageError
+from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.data import limits
-from fedtrain.data.fingerprints import digest_file
+from fedtrain.data.failures import damaged, unreadable
 from fedtrain.data.names import listing
-from fedtrain.data.readers.files import damaged
-from fedtrain.data.readers.tff_features import OpenFile, client_records
+from fedtrain.data.readers.open_file import OpenFile
+from fedtrain.data.readers.tff_features import client_records
 from fedtrain.data.records import Records
 from fedtrain.data.stores import Mapped, Store
+from fedtrain.data.watching import WatchedFile
 
 _METADATA_CACHE_BYTES = 1 << 20
 
@@ -31,51 +36,61 @@ class _Client:
         return client_records(self.file.name, self.id, arrays)
 
     def _visit(self, function: Any) -> Any:
+        place = f"{self.file.name}, client {self.id!r}"
+        with _explained(place):
+            return self.file.read(lambda hdf5: function(self._features(hdf5, place)))
+
+    def _features(self, hdf5: Any, place: str) -> dict[str, Any]:
         import h5py
 
-        place = f"{self.file.name}, client {self.id!r}"
-        try:
-            with self.file as hdf5:
-                group = hdf5[f"examples/{self.id}"]
-                features = dict(group.items()) if isinstance(group, h5py.Group) else {"": group}
-                for name, feature in features.items():
-                    if not name or not isinstance(feature, h5py.Dataset) or not feature.shape:
-                        raise UsageError(
-                            f"{place}: expected a group with an array for each feature, as in "
-                            "examples/<client id>/<feature>. Save the file in that layout."
-                        )
-                    if feature.nbytes > limits.MAX_MEMORY_BYTES:
-                        raise UsageError(
-                            f"{place}: {name!r} takes {limits.in_units(feature.nbytes)}; the limit "
-                            f"is {limits.in_units(limits.MAX_MEMORY_BYTES)}. Split the client."
-                        )
-                return function(features)
-        except (OSError, KeyError, RuntimeError) as error:
-            raise damaged(place, error) from error
+        group = hdf5[f"examples/{self.id}"]
+        # `group.items()` would give None for what it fails to read.
+        features = {n: group[n] for n in group} if isinstance(group, h5py.Group) else {"": group}
+        for name, feature in features.items():
+            if not name or not isinstance(feature, h5py.Dataset) or not feature.shape:
+                raise UsageError(
+                    f"{place}: expected a group with an array for each feature, as in "
+                    "examples/<client id>/<feature>. Save the file in that layout."
+                )
+            if feature.nbytes > limits.MAX_MEMORY_BYTES:
+                raise UsageError(
+                    f"{place}: {name!r} takes {limits.in_units(feature.nbytes)}; the limit "
+                    f"is {limits.in_units(limits.MAX_MEMORY_BYTES)}. Split the client."
+                )
+        return features
 
 
 def read(path: Path) -> Store:
+    file = OpenFile(str(path), WatchedFile(path), _connect)
+    with _explained(str(path)):
+        ids = file.read(functools.partial(_client_ids, path))
+    return Store(str(path), Mapped(functools.partial(_Client, file), ids), file.digest)
+
+
+def _client_ids(path: Path, hdf5: Any) -> list[str]:
     import h5py
 
-    file = OpenFile(path, _connect)
+    if "examples" not in hdf5 or not isinstance(group := hdf5["examples"], h5py.Group):
+        raise UsageError(
+            f"{path} has no group 'examples', only {listing(hdf5) or 'nothing'}. Use "
+            "TensorFlow Federated's layout, examples/<client id>/<feature>, or .npz."
+        )
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)  # This is far faster than iterating over the group.
+    return sorted(name.decode() for name in names)
+
+
+@contextlib.contextmanager
+def _explained(place: str) -> Iterator[None]:
     try:
-        with file as hdf5:
-            if not isinstance(hdf5.get("examples"), h5py.Group):
-                raise UsageError(
-                    f"{path} has no group 'examples', only {listing(hdf5) or 'nothing'}. Use "
-                    "TensorFlow Federated's layout, examples/<client id>/<feature>, or .npz."
-                )
-            names: list[bytes] = []
-            group = hdf5["examples"]
-            # This is far faster than iterating over the group.
-            group.id.links.iterate(names.append)
-    except PermissionError:
+        yield
+    except FedtrainError:
         raise
-    except (OSError, RuntimeError) as error:
-        raise damaged(path, error) from error
-    ids = sorted(name.decode() for name in names)
-    clients = Mapped(functools.partial(_Client, file), ids)
-    return Store(str(path), clients, functools.partial(digest_file, path))
+    except (OSError, KeyError, RuntimeError) as error:
+        # h5py picks the class by the step that failed. Only the text always has the system's code.
+        if code := re.search(r"errno = ([1-9]\d*)", str(error)):
+            raise unreadable(place, OSError(int(code[1]), os.strerror(int(code[1])))) from error
+        raise damaged(place, error) from error
 
 
 def _connect(path: Path) -> Any:

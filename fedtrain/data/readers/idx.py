@@ -8,8 +8,9 @@ import numpy as np
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
+from fedtrain.data.failures import damaged
 from fedtrain.data.names import listing
-from fedtrain.data.readers.files import damaged, read_bytes
+from fedtrain.data.readers.files import read_bytes
 from fedtrain.data.records import Records, array_records
 from fedtrain.data.stores import Source
 

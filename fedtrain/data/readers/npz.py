@@ -11,13 +11,14 @@ import numpy as np
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import layout, limits
-from fedtrain.data.readers.files import DECOMPRESSION_ERRORS, damaged
+from fedtrain.data.failures import confirming_damage, damaged
+from fedtrain.data.readers.files import DECOMPRESSION_ERRORS
 from fedtrain.data.records import array_records
 from fedtrain.data.stores import Source
 
 
 def read(path: Path) -> Source:
-    arrays = _load(path)
+    arrays = confirming_damage(path, lambda: _load(path))
     roles = {key: layout.role_of(key) for key in arrays}
     if not any(roles.values()):
         return Source(array_records(str(path), arrays))
@@ -35,7 +36,8 @@ def read(path: Path) -> Source:
 def _load(path: Path) -> dict[str, np.ndarray]:
     try:
         if path.suffix.lower() == ".npy":
-            return {"x": np.array(np.load(path, mmap_mode="r", allow_pickle=False))}
+            with path.open("rb") as file:  # A failed read of a memory map would kill the process.
+                return {"x": np.lib.format.read_array(file, allow_pickle=False)}
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
         limit = limits.expansion_limit(path.stat().st_size, limits.MAX_MEMORY_BYTES)

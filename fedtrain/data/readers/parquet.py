@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from fedtrain.core.errors import UsageError
+from fedtrain.core.retries import is_storage_failure
 from fedtrain.data import limits
-from fedtrain.data.readers.files import damaged
+from fedtrain.data.failures import damaged
 from fedtrain.data.readers.tables import TableHints, check_names, typed_records
 from fedtrain.data.records import Records
 
@@ -26,6 +27,8 @@ def read(path: Path, hints: TableHints) -> Records:
                 )
             table = file.read()
         except (pyarrow.ArrowException, OSError) as error:
+            if is_storage_failure(error):
+                raise
             raise damaged(path, str(error).splitlines()[0]) from error
     columns = {name: _values(table[name]) for name in table.column_names}
     return typed_records(str(path), columns, hints)

@@ -5,30 +5,36 @@ one scan at the start notes where each client's rows are. The file is never writ
 """
 
 import array
+import contextlib
 import dataclasses
 import functools
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from fedtrain.core.errors import UsageError
+from fedtrain.core.errors import StorageError, UsageError
 from fedtrain.data import layout
-from fedtrain.data.fingerprints import digest_file
+from fedtrain.data.failures import damaged, storage_failed
 from fedtrain.data.names import listing
 from fedtrain.data.readers.example_protos import decode_examples
-from fedtrain.data.readers.files import damaged
-from fedtrain.data.readers.tff_features import OpenFile, client_records
+from fedtrain.data.readers.open_file import OpenFile
+from fedtrain.data.readers.tff_features import client_records
 from fedtrain.data.records import Records
 from fedtrain.data.stores import Mapped, Source, Store
+from fedtrain.data.watching import WatchedFile
 
 _COLUMNS = {
     "examples": {"split_name", "client_id", "serialized_example_proto"},
     "client_metadata": {"split_name", "client_id", "num_examples"},
 }
 _SELECT = "SELECT serialized_example_proto FROM examples WHERE "
+_LOCK_FAILURES = (
+    *("SQLITE_BUSY", "SQLITE_PROTOCOL", "SQLITE_READONLY", "SQLITE_IOERR_SHM"),
+    *("SQLITE_IOERR_LOCK", "SQLITE_IOERR_RDLOCK", "SQLITE_IOERR_CHECKRESERVEDLOCK"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,17 +48,8 @@ class _Client:
 
     def read(self) -> Records:
         place = f"{self.file.name}, client {self.id!r}"
-        try:
-            with self.file as database:
-                if self.spans is None:
-                    # The plus keeps SQLite from choosing an index on the split alone.
-                    query = _SELECT + "client_id = ? AND +split_name = ? ORDER BY rowid"
-                    rows = database.execute(query, (self.id, self.split)).fetchall()
-                else:
-                    query = _SELECT + "rowid BETWEEN ? AND ? ORDER BY rowid"
-                    rows = [row for span in self.spans for row in database.execute(query, span)]
-        except sqlite3.Error as error:
-            raise damaged(place, error) from error
+        with _explained(place):
+            rows = self.file.read(self._rows)
         if len(rows) != self.num_records:
             raise UsageError(
                 f"{place}: client_metadata counts {self.num_records} examples, and there are "
@@ -61,21 +58,28 @@ class _Client:
         features = decode_examples((blob for (blob,) in rows), place)
         return client_records(self.file.name, self.id, features)
 
+    def _rows(self, database: sqlite3.Connection) -> list[tuple[bytes]]:
+        if self.spans is None:
+            # The plus keeps SQLite from choosing an index on the split alone.
+            query = _SELECT + "client_id = ? AND +split_name = ? ORDER BY rowid"
+            return database.execute(query, (self.id, self.split)).fetchall()
+        query = _SELECT + "rowid BETWEEN ? AND ? ORDER BY rowid"
+        return [row for span in self.spans for row in database.execute(query, span)]
+
 
 def read(path: Path, prefix: str = "") -> Source:
     """Reads the splits whose names start with `prefix`."""
-    file = OpenFile(path, _connect)
-    try:
-        with file as database:
-            _check_tables(database, path)
-            names = database.execute("SELECT DISTINCT split_name FROM client_metadata")
-            splits = _choose_splits(sorted(str(n) for (n,) in names), prefix, path)
-            spans = None if _has_index(database) else _Spans(database)
-            parts = {
-                role: _store(file, database, split, spans, path) for role, split in splits.items()
-            }
-    except sqlite3.Error as error:
-        raise damaged(path, error) from error
+    file = OpenFile(str(path), WatchedFile(path, log=_beside(path, "-wal")), _connect)
+
+    def stores(database: sqlite3.Connection) -> dict[str, Store]:
+        _check_tables(database, path)
+        names = database.execute("SELECT DISTINCT split_name FROM client_metadata")
+        splits = _choose_splits(sorted(str(n) for (n,) in names), prefix, path)
+        spans = None if _has_index(database) else _Spans(database)
+        return {role: _store(file, database, split, spans) for role, split in splits.items()}
+
+    with _explained(str(path)):
+        parts = file.read(stores)
     return Source(parts["train"], parts.get("test"), parts.get("validation"))
 
 
@@ -109,9 +113,7 @@ def _key(split: object, client_id: object) -> int:
     return xxhash.xxh3_64_intdigest(f"{split}\0{client_id}".encode()) >> 1
 
 
-def _store(
-    file: OpenFile, database: sqlite3.Connection, split: str, spans: _Spans | None, path: Path
-) -> Store:
+def _store(file: OpenFile, database: sqlite3.Connection, split: str, spans: _Spans | None) -> Store:
     ids, counts = [], array.array("q")
     query = (
         "SELECT CAST(client_id AS TEXT), CAST(TOTAL(num_examples) AS INTEGER) FROM client_metadata "
@@ -121,8 +123,8 @@ def _store(
         ids.append(client_id)
         counts.append(count)
     client = functools.partial(_client_at, file, split, ids, counts, spans)
-    digest = functools.partial(_digest, path, split)
-    return Store(str(path), Mapped(client, range(len(ids))), digest)
+    digest = functools.partial(_digest, file, split)
+    return Store(file.name, Mapped(client, range(len(ids))), digest)
 
 
 def _client_at(
@@ -131,8 +133,8 @@ def _client_at(
     return _Client(file, split, ids[at], counts[at], spans.of(split, ids[at]) if spans else None)
 
 
-def _digest(path: Path, split: str) -> str:
-    return f"{digest_file(path)}:{split}"
+def _digest(file: OpenFile, split: str) -> str:
+    return f"{file.digest()}:{split}"
 
 
 def _choose_splits(names: list[str], prefix: str, path: Path) -> dict[str, str]:
@@ -168,5 +170,33 @@ def _has_index(database: sqlite3.Connection) -> bool:
     return database.execute(query).fetchone() is not None
 
 
+@contextlib.contextmanager
+def _explained(place: str) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorname", "")  # Python's own errors have none.
+        if code.startswith(_LOCK_FAILURES):
+            raise StorageError(
+                f"Cannot read {place}: {error}. A -wal or -journal file beside it shows that a "
+                "program is writing to it, or was cut short. Let that finish, or run "
+                "`sqlite3 FILE VACUUM` on a disk that has locks; then run the same command again."
+            ) from error
+        if code.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN")):
+            raise storage_failed(place, error) from error
+        raise damaged(place, error) from error
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return Path(f"{path.resolve()}{suffix}")
+
+
 def _connect(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, check_same_thread=False)
+    # `immutable` needs no locks, which cluster file systems often lack, and makes no files. But it
+    # would pass over a writer's log, and so miss rows or read half a transaction.
+    logs = (_beside(path, suffix) for suffix in ("-wal", "-journal"))
+    has_log = any(log.exists() and log.stat().st_size for log in logs)
+    address = f"{path.as_uri()}?mode=ro&immutable={int(not has_log)}"
+    database = sqlite3.connect(address, uri=True, check_same_thread=False)
+    database.execute("PRAGMA temp_store = MEMORY")  # Sorting the ids then needs no free disk.
+    return database
