@@ -40,6 +40,12 @@ def token_names(assets: Mapping[str, Any]) -> list[str]:
     return inputs.names if isinstance(inputs, Tokens) else []
 
 
+def takes_logits(loss: Any) -> bool:
+    """Whether a model's loss says that the outputs are logits. Some say so only in their config."""
+    config = getattr(loss, "get_config", dict)()
+    return bool(config.get("from_logits", getattr(loss, "from_logits", False)))
+
+
 def in_label_units(outputs: np.ndarray, assets: Mapping[str, Any]) -> np.ndarray:
     """Returns a regression's outputs, or targets, in the units of the label column."""
     labels = Preprocessing.from_assets(assets).labels

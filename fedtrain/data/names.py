@@ -8,9 +8,9 @@ from fedtrain.core.messages import nearest
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212", "''\"\"----")
-_PLAIN_TEXT = {
-    **_INVISIBLE,
-    **_PLAIN_PUNCTUATION,
+KEY_REPLACEMENTS = {**_INVISIBLE, **_PLAIN_PUNCTUATION}  # What `fold` replaces, in two steps.
+TEXT_REPLACEMENTS = {
+    **KEY_REPLACEMENTS,
     **str.maketrans({"\u00a0": " ", "\u202f": " ", "\u2026": "..."}),
 }
 
@@ -26,7 +26,7 @@ def plain_text(text: str) -> str:
     """Undoes a word processor's curly quotes, dashes and special spaces in running text."""
     if text.isascii():
         return text
-    return unicodedata.normalize("NFC", text).translate(_PLAIN_TEXT)
+    return unicodedata.normalize("NFC", text).translate(TEXT_REPLACEMENTS)
 
 
 def fold(text: str) -> str:

@@ -17,13 +17,13 @@ from fedtrain.data.records import Records, as_text, factorize
 
 _log = logging.getLogger(__name__)
 
-_MISSING = frozenset(("", "na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#na", "\\n", "?"))
+MISSING = frozenset(("", "na", "n/a", "n.a.", "nan", "null", "<na>", "#n/a", "#na", "\\n", "?"))
 # These count as missing only among numbers. As categories they may mean something, such as no
 # symptoms or a negative test.
-_MISSING_NUMBER = _MISSING | {"none", "nil", "missing", "-", "--", "."}
+MISSING_NUMBER = MISSING | {"none", "nil", "missing", "-", "--", "."}
 _FULL_STOP = re.compile(r"(?<=[^\W\d])\.$")  # A full stop that ends a word, as in `normal.`
-_TRUE = frozenset(("true", "yes", "t", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"))
-_FALSE = frozenset(("false", "no", "f", "n", "0", "falsch", "nein", "faux", "non", "falso"))
+TRUE = frozenset(("true", "yes", "t", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"))
+FALSE = frozenset(("false", "no", "f", "n", "0", "falsch", "nein", "faux", "non", "falso"))
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}e\+\d\d")
 _SPREADSHEET_ERROR = re.compile(r"#(div/0!|value!|ref!|name\?|num!|null!|#+)")
 
@@ -57,7 +57,7 @@ def missing_codes(records: Records, column: str, declared: Sequence[str]) -> lis
 
 
 def truth(key: str) -> bool | None:
-    return True if key in _TRUE else False if key in _FALSE else None
+    return True if key in TRUE else False if key in FALSE else None
 
 
 def is_boolean(keys: Sequence[str]) -> bool:
@@ -87,7 +87,7 @@ def categories_in(records: Records, column: str, missing: Sequence[str] = ()) ->
     keys = [category_key(*cell) for cell in zip(texts, numbers.tolist(), strict=True)]
     absent = {"", *missing, *(category_key(code, read_cell(code)[0]) for code in missing)}
     if records.kind == "table":
-        absent |= set(map(category_key, _MISSING))
+        absent |= set(map(category_key, MISSING))
     names = [t if category_key(t) == key else key for t, key in zip(texts, keys, strict=True)]
     return _merge(names, ["" if key in absent else key for key in keys], codes)
 
@@ -140,7 +140,7 @@ def numbers_in(
     distinct, codes = factorize(records.columns[column][rest])
     keys = [fold(as_text(value)) for value in distinct]
     truths = np.array([truth(key) if booleans else None for key in keys], np.float64)
-    is_text = np.array([key not in _MISSING_NUMBER and key not in missing for key in keys], bool)
+    is_text = np.array([key not in MISSING_NUMBER and key not in missing for key in keys], bool)
     values[rest] = truths[codes]
     unread[rest] = (is_text & np.isnan(truths))[codes]
     declared = [read_cell(code)[0] for code in missing]

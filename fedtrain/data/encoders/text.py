@@ -25,7 +25,7 @@ USUAL_NAMES = ("text", "snippets", "tokens", "windows")
 _SHAKESPEARE_ALPHABET = (
     "dhlptx@DHLPTX $(,048cgkoswCGKOSW[_#'/37;?bfjnrvzBFJNRVZ\"&*.26:\naeimquyAEIMQUY]!%)-159\r"
 )
-_WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
+WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +206,7 @@ def _words(records: Records, columns: Sequence[str]) -> list[list[str]]:
     # A column of this name is already split into words.
     if _column(records, columns[0]) == "tokens":
         return [text.split() for text in texts]
-    return [_WORD.findall(text.casefold()) for text in texts]
+    return [WORD.findall(text.casefold()) for text in texts]
 
 
 def _tags(records: Records, column: str) -> list[list[str]]:

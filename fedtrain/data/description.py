@@ -1,0 +1,176 @@
+"""A run's encoding as plain steps, for someone who has its exported model and no fedtrain.
+
+docs/exports.md defines each key, and its example is tested against the encoders.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedtrain.data import names
+from fedtrain.data.encoders import cells, text
+from fedtrain.data.encoders.arrays import PIXELS, ArrayInputs
+from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels
+from fedtrain.data.encoders.table import Column, TableInputs
+from fedtrain.data.inference import takes_logits
+from fedtrain.data.numerals import read_cell
+from fedtrain.data.preprocessing import Preprocessing
+
+_VERSION = 1
+Step = dict[str, Any]
+
+
+def describe_encoding(assets: Mapping[str, Any], loss: Any) -> dict[str, Any]:
+    """Returns the assets, and under `encoding` all that the code would otherwise have to add.
+
+    `loss` is the model's, as it was trained. It tells whether the outputs are logits.
+    """
+    preprocessing = Preprocessing.from_assets(assets)
+    encoding = {
+        "version": _VERSION,
+        "inputs": _inputs(preprocessing),
+        "outputs": _outputs(preprocessing, takes_logits(loss)),
+        "label": _label(preprocessing.labels),
+        "key_replacements": _replacements(names.KEY_REPLACEMENTS),
+    }
+    return {**assets, "encoding": encoding}
+
+
+def _inputs(preprocessing: Preprocessing) -> list[dict[str, Any]]:
+    inputs, finishing, task = preprocessing.inputs, preprocessing.finishing, preprocessing.task
+    if isinstance(inputs, ArrayInputs) and len(inputs.columns) > 1:
+        return [
+            _input(name, task.input_shape[name], task.input_dtype[name], _array(inputs, place))
+            for place, name in enumerate(inputs.columns)
+        ]
+    if isinstance(inputs, ArrayInputs):
+        steps = _array(inputs, 0, is_scaled=finishing.mode != "crop")
+    elif isinstance(inputs, TableInputs):
+        steps = [{"step": "table", "columns": [_column(Column(**c)) for c in inputs.fitted]}]
+    else:
+        steps = _text(inputs)
+    return [_input(None, task.input_shape, task.input_dtype, steps + _finishing(finishing))]
+
+
+def _input(name: str | None, shape: Sequence[int], dtype: str, steps: list[Step]) -> dict[str, Any]:
+    return {"name": name, "shape": list(shape), "dtype": dtype, "steps": steps}
+
+
+def _array(inputs: ArrayInputs, place: int, is_scaled: bool = True) -> list[Step]:
+    shape, are_pixels = inputs.shapes[place], inputs.dtypes[place] == PIXELS
+    mode = {1: "L", 3: "RGB"}.get(math.prod(shape[2:])) if len(shape) > 1 else None
+    takes_files = mode and inputs.dtypes == [PIXELS]
+    step = {
+        "step": "array",
+        "name": inputs.columns[place],
+        "shape": shape,
+        "image_files": {"mode": mode, "resize": inputs.resizes} if takes_files else None,
+    }
+    return [step, {"step": "divide", "by": 255}] if are_pixels and is_scaled else [step]
+
+
+def _finishing(finishing: Finishing) -> list[Step]:
+    if finishing.mode == "crop":
+        return [{"step": "centre_crop", "size": finishing.crop_size}, {"step": "standardize"}]
+    if finishing.mode == "reconstruction":
+        return [{"step": "flatten"}, *[{"step": "invert"}] * finishing.inverts]
+    return []
+
+
+def _column(column: Column) -> dict[str, Any]:
+    own: dict[str, Any]
+    if column.kind == "number":
+        declared = [read_cell(code)[0] for code in column.missing]
+        own = {
+            "mean": column.mean,
+            "deviation": column.deviation,
+            "words": _truths() if column.is_boolean else {},
+            "blank_keys": _keys([*cells.MISSING_NUMBER, *column.missing]),
+            "blank_numbers": [number for number in declared if not math.isnan(number)],
+        }
+    else:
+        own = {"categories": column.categories, "blank_keys": _blank_keys(column.missing)}
+    return {"name": column.name, "kind": column.kind, "marks_blanks": column.marks_blanks, **own}
+
+
+def _text(inputs: text.Tokens | text.BagOfWords) -> list[Step]:
+    first, size = inputs.columns[0], len(inputs.vocabulary)
+    read = {
+        "step": "text",
+        "columns": inputs.columns,
+        "replacements": _replacements(names.TEXT_REPLACEMENTS),
+        "replace_in_arrays": first == "text",
+    }
+    if isinstance(inputs, text.Characters):
+        split = {"step": "split", "pattern": r"[\s\S]", "casefold": False}
+    elif first == "tokens":
+        split = {"step": "split", "pattern": r"\S+", "casefold": False}
+    else:
+        split = {"step": "split", "pattern": text.WORD.pattern, "casefold": True}
+    if isinstance(inputs, text.BagOfWords):
+        of_all = isinstance(inputs, text.BagOfAllWords)
+        counts = {"step": "word_fractions", "vocabulary": inputs.vocabulary, "of_all": of_all}
+        return [read, split, counts]
+    is_framed = first != "windows"
+    ids = {
+        "step": "token_ids",
+        "vocabulary": inputs.vocabulary,
+        "first_id": 1,
+        "padding": 0,
+        "unknown": size + 1,
+        "before": [size + 2] * is_framed,
+        "after": [size + 3] * is_framed,
+        "length": inputs.length,
+        "continues": isinstance(inputs, text.Characters),
+    }
+    return [read, split, ids]
+
+
+def _outputs(preprocessing: Preprocessing, from_logits: bool) -> dict[str, Any]:
+    inputs, labels, task = preprocessing.inputs, preprocessing.labels, preprocessing.task
+    outputs: dict[str, Any] = {"kind": task.kind, "size": task.num_outputs}
+    if task.kind == "regression" and isinstance(labels, Labels):
+        outputs.update(mean=labels.mean, deviation=labels.deviation)
+    elif task.kind != "reconstruction":
+        known = inputs.names if isinstance(inputs, text.Tokens) else list(task.class_names)
+        numbers = [str(number) for number in range(task.num_outputs)]
+        outputs.update(names=known or numbers, from_logits=from_logits)
+    return outputs
+
+
+def _label(labels: Labels | text.Tags | None) -> dict[str, Any] | None:
+    if labels is None:
+        return None
+    label: dict[str, Any] = {"column": labels.column}
+    if isinstance(labels, text.Tags):
+        return {**label, "rule": "tags", "separator": "|"}
+    label["blank_keys"] = _blank_keys(labels.missing)
+    if labels.above is not None:
+        return {**label, "rule": "above", "threshold": labels.above}
+    if not labels.keys:
+        return {**label, "rule": "numbers"}
+    classes = {
+        key: int(key in labels.positive) if labels.positive else number
+        for number, key in enumerate(labels.keys)
+    }
+    if labels.keys == BOOLEAN_KEYS:
+        classes = {word: classes[BOOLEAN_KEYS[truth]] for word, truth in _truths().items()}
+    return {**label, "rule": "classes", "classes": classes}
+
+
+def _truths() -> dict[str, int]:
+    return {word: int(word in cells.TRUE) for word in sorted(cells.TRUE | cells.FALSE)}
+
+
+def _blank_keys(declared: Sequence[str]) -> list[str]:
+    numbers = [cells.category_key(code, read_cell(code)[0]) for code in declared]
+    return _keys([*cells.MISSING, *declared, *numbers])
+
+
+def _keys(texts: Sequence[str]) -> list[str]:
+    return sorted(set(map(cells.category_key, texts)))
+
+
+def _replacements(table: Mapping[int, Any]) -> dict[str, str]:
+    return {chr(code): chr(code).translate(table) for code in table}
