@@ -9,6 +9,7 @@ from fedtrain.assembly.trained import ModelChoice, TrainedModel
 from fedtrain.cli import flags
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
+from fedtrain.data.description import describe_encoding
 from fedtrain.models import saving
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
 
@@ -70,7 +71,7 @@ def main(argv: list[str]) -> int:
             trained.start_backend().save_saved_model(model, path, trained.task)
             notes = path / "assets.extra" / "preprocessing.json"
         notes.parent.mkdir(exist_ok=True)
-        notes.write_text(json.dumps(trained.assets, indent=1) + "\n")
+        notes.write_text(json.dumps(describe_encoding(trained.assets, model.loss), indent=1) + "\n")
         files = [file for file in Path(scratch).rglob("*") if file.is_file()]
         for file in sorted(files, key=lambda file: file.name in (name, _GRAPH_FILE)):
             folder.publish(file.relative_to(scratch).as_posix(), file)  # What loaders seek is last.
