@@ -6,6 +6,7 @@ import sys
 
 from fedtrain.backends.protocol import Backend
 from fedtrain.core.errors import UsageError
+from fedtrain.models import building
 
 _HOW_TO_INSTALL = {
     "tensorflow": "TensorFlow is not installed. In the fedtrain folder, run: pip install .\n"
@@ -23,9 +24,11 @@ def start(name: str, kernel_threads: int = 1, workers: int | None = None) -> Bac
     _check_keras_is_on(name)
     if importlib.util.find_spec(name) is None:
         raise UsageError(_HOW_TO_INSTALL[name])
+    building.keep_callers_generators()  # Importing a framework may draw from them.
     module = importlib.import_module(f"fedtrain.backends.{name}.backend")
     backend = module.start(kernel_threads, workers)
     _check_keras_is_on(name)  # Keras 2 cannot be told.
+    building.keep_callers_keras_state()
     return backend
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import logging
 import os
 import platform
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedtrain import __version__
+from fedtrain.core import caller
 
 # Names from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -19,16 +22,27 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 @contextlib.contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Sets variables that a library reads once, as it starts. Child processes do not get them."""
-    before = {name: os.environ.get(name) for name in variables}
+    restore = caller.remember_variables(*variables)
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        restore()
+
+
+def set_defaults(variables: Mapping[str, str]) -> None:
+    """Sets those variables that the user has not, until the library call or the command ends."""
+    for name in variables.keys() - os.environ.keys():
+        remember = functools.partial(caller.remember_variables, name)
+        caller.before_changing("variable", remember, which=name)
+        os.environ[name] = variables[name]
+
+
+def show_errors_only(logger: logging.Logger) -> None:
+    """Likewise quietens a library's logger."""
+    restore = functools.partial(logger.setLevel, logger.level)
+    caller.before_changing("log level", lambda: restore, which=logger.name)
+    logger.setLevel(logging.ERROR)
 
 
 def versions(**framework: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedtrain.core import caller
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
 from fedtrain.data import fitting, splitting
 from fedtrain.data.clients import Client, FederatedData
@@ -53,6 +54,7 @@ def load_data(
 
 
 @takes_flags(_OPTIONS)
+@caller.left_as_found()
 def federated_data(
     data: Any = "digits",
     test_data: Any = None,

@@ -1,6 +1,7 @@
 """Builds a model from a seed, and names its weights. Works on Keras 2 and Keras 3."""
 
 import collections
+import random
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
@@ -34,9 +36,36 @@ def call_seeded(model_fn: Callable[[], Any], seed: int) -> Any:
     import keras
 
     with KERAS_LOCK, initial_weights.as_on_tensorflow():
+        keep_callers_generators()
+        keep_callers_keras_state()
         keras_internals.restart_automatic_names()
         keras.utils.set_random_seed(derive_seed(seed, purpose="initial weights") % 2**32)
         return model_fn()
+
+
+def keep_callers_generators() -> None:
+    """Has Python's, NumPy's and TensorFlow's global generators put back after the library call.
+
+    That waits until the call's end, because a run's hooks and sampling may draw from them seeded.
+    """
+    caller.before_changing("generators", _remember_generators)
+    caller.before_changing("TensorFlow's seed", keras_internals.remember_tensorflows_seed)
+
+
+def keep_callers_keras_state() -> None:
+    """Likewise for Keras's seed and its counters of names, which each thread has apart."""
+    remember = keras_internals.remember_seed_and_names
+    caller.before_changing("Keras", remember, which=threading.current_thread())
+
+
+def _remember_generators() -> caller.Undo:
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+    return restore
 
 
 def has_input_penalty(model: Any, num_penalties: int) -> bool:

@@ -4,12 +4,14 @@ setup.py caps Keras's version for their sake, and tests/test_internals.py calls 
 """
 
 import contextlib
+import copy
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 _TENSOR_ATTRIBUTES = "keras.src.backend.common.tensor_attributes"
+_TENSORFLOWS_CONTEXT = "tensorflow.python.eager.context"
 _Wrappers = Mapping[str, Callable[..., Any]]
 
 
@@ -23,6 +25,49 @@ def restart_automatic_names() -> None:
     """Makes layer names such as `dense_1` the same whatever this process has built before."""
     module = "keras.backend" if is_keras_2() else "keras.src.utils.naming"
     importlib.import_module(module).reset_uids()
+
+
+def remember_seed_and_names() -> Callable[[], None]:
+    """Returns what undoes, for this thread, `set_random_seed` and the use of automatic names."""
+    if is_keras_2():
+        return _remember_keras_2s_seed_and_names()
+    state = vars(
+        importlib.import_module("keras.src.backend.common.global_state").GLOBAL_STATE_TRACKER
+    )
+    before = {name: state.get(name) for name in ("global_random_seed", "global_seed_generator")}
+    before["object_name_uids"] = copy.copy(state.get("object_name_uids"))
+    return lambda: state.update(before)
+
+
+def _remember_keras_2s_seed_and_names() -> Callable[[], None]:
+    backend = importlib.import_module("keras.src.backend")
+    seeds = vars(backend._SEED_GENERATOR)
+    generator = seeds.get("generator")
+    counters = {
+        graph: copy.copy(uids) for graph, uids in backend.PER_GRAPH_OBJECT_NAME_UIDS.items()
+    }
+    names = set(backend.OBSERVED_NAMES)
+
+    def restore() -> None:
+        seeds["generator"] = generator
+        backend.reset_uids()
+        backend.PER_GRAPH_OBJECT_NAME_UIDS.update(counters)
+        backend.OBSERVED_NAMES.update(names)
+
+    return restore
+
+
+def remember_tensorflows_seed() -> Callable[[], None]:
+    """On any backend, `set_random_seed` also seeds a TensorFlow that is loaded. This undoes it."""
+
+    def state() -> dict[str, Any]:
+        module = sys.modules.get(_TENSORFLOWS_CONTEXT)
+        context = module and module.context_safe()
+        return vars(context) if context else {}
+
+    # Seeding replaces `_rng`, from which each operation gets a seed, so it needs no copy.
+    before = {name: state().get(name) for name in ("_seed", "_rng")}
+    return lambda: state().update(before)
 
 
 def keep_tensorflow_unloaded() -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
 from fedtrain.data.names import column_key, fold, listing
@@ -225,7 +226,9 @@ def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple
 
 
 def _reader(text: str, delimiter: str, strict: bool) -> Any:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
+    limit = csv.field_size_limit()
+    caller.before_changing("csv's limit", lambda: lambda: csv.field_size_limit(limit))
+    csv.field_size_limit(max(limit, limits.MAX_CELL_CHARACTERS))
     return csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
