@@ -16,7 +16,7 @@ from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.checkpoint_utils import Path
 from fedtrain.compat import saved_models, templates
 from fedtrain.compat.saved_models import HOOK_NAME
-from fedtrain.core import nest
+from fedtrain.core import caller, nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
 from fedtrain.core.state import ServerState
@@ -37,6 +37,7 @@ _SETTINGS = CheckpointSettings()
 _LEFT_OUT: Any = object()
 
 
+@caller.left_as_found()
 def federated_averaging_training_loop(
     model_fn: Callable[[], Any],
     server_optimizer_fn: Callable[[], Any],

@@ -14,6 +14,7 @@ from fedtrain.backends.protocol import Backend
 from fedtrain.backends.settings import BackendSettings
 from fedtrain.backends.trainer import ClientSetup
 from fedtrain.compat.tff.support import require_tff
+from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
@@ -31,6 +32,7 @@ _OPTIONS = options_of(*catalog.SECTIONS, BackendSettings, EngineSettings)
 
 
 @takes_flags(_OPTIONS)
+@caller.left_as_found(but=caller.IMPORT_PATH)  # An algorithm's file may import in any round.
 def create_process(
     model_fn: Callable[[], Any],
     *,

@@ -27,6 +27,7 @@ from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import ForeignCheckpointError, IncompatibleCheckpointError
 from fedtrain.compat.tff.process import build_tff_process
+from fedtrain.core import caller
 from fedtrain.core.console import logging_to_console
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, takes_flags, values_of
@@ -60,6 +61,7 @@ class Objects:
 
 
 @takes_flags(OPTIONS)
+@caller.left_as_found()
 def train(**settings: Any) -> ServerState:
     """Does what `fedtrain train` does, resuming included, and returns the last state.
 

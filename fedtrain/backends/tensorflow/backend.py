@@ -1,8 +1,8 @@
 """Starts TensorFlow quietly and tuned. Its other modules import it, so they are imported after."""
 
 import contextlib
+import functools
 import io
-import logging
 import os
 import warnings
 from pathlib import Path
@@ -22,12 +22,15 @@ _XLA_ONE_THREAD = " --xla_disable_hlo_passes=cpu-parallel-task-assigner"
 
 
 def start(kernel_threads: int, workers: int | None) -> "TensorFlowBackend":
-    # TensorFlow reads some of these long after it has started, so they stay set.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault(_ONEDNN, "1")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
-    os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS + _XLA_ONE_THREAD * (kernel_threads == 1))
+    startup.set_defaults(
+        {
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            _ONEDNN: "1",
+            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+            "TF_OVERRIDE_GLOBAL_THREADPOOL": "1",
+            "XLA_FLAGS": _XLA_FLAGS + _XLA_ONE_THREAD * (kernel_threads == 1),
+        }
+    )
     workers = workers or machine.share_of_cores(kernel_threads)
     startup.keep_freed_memory()
     # ~/.keras/keras.json may name another backend.
@@ -44,10 +47,20 @@ def start(kernel_threads: int, workers: int | None) -> "TensorFlowBackend":
             tf.config.set_logical_device_configuration(cpu, devices)
         # It would merge additions into sums whose order depends on the threads' timing.
         tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
-        tf.get_logger().setLevel(logging.ERROR)
+        startup.show_errors_only(tf.get_logger())
         tf.config.list_logical_devices()
+        _let_xla_read_its_flags()
         import keras  # noqa: F401
     return TensorFlowBackend(tf.config.threading.get_intra_op_parallelism_threads())
+
+
+@functools.cache
+def _let_xla_read_its_flags() -> None:
+    """It reads them once, as it first compiles. That may be after a library call has unset them."""
+    import tensorflow as tf
+
+    with tf.device("CPU"):
+        tf.function(lambda: tf.constant(0), jit_compile=True, autograph=False)()
 
 
 class TensorFlowBackend:
