@@ -17,8 +17,9 @@ import ray
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends import catalog
 from fedtrain.backends.protocol import Backend
-from fedtrain.core.errors import FedtrainError, UsageError
+from fedtrain.core.errors import FedtrainError, StorageError, UsageError
 from fedtrain.data.clients import Client, map_examples
+from fedtrain.data.failures import DataChangedError
 from fedtrain.engines.ray import examples
 from fedtrain.engines.ray.shipping import PackedSetup
 
@@ -94,6 +95,8 @@ class ClientActor:
         clients = examples.attach(clients, arrays)
         try:
             return self._trainer.run_block(self._work[1], clients, states)
+        except DataChangedError as error:
+            raise DataChangedError(f"On {socket.gethostname()}: {error}") from error
         except (FedtrainError, OSError):
             with _blaming_the_nodes_data():  # If it is the data, say on which node.
                 for client in clients:
@@ -105,6 +108,8 @@ class ClientActor:
 def _blaming_the_nodes_data() -> Iterator[None]:
     try:
         yield
+    except StorageError as error:
+        raise StorageError(f"On {socket.gethostname()}: {error}") from error
     except (FedtrainError, OSError) as error:
         # The readers' own advice is for a damaged file, and more likely there is none.
         cause = error.__cause__ or error
