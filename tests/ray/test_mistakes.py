@@ -1,27 +1,33 @@
 """A cluster that is not there, and nodes that lack what the run needs."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
 
+import fedtrain
 from experiments.benchmark.local_cluster import free_port
-from fedtrain.core.errors import UsageError
+from fedtrain.checkpoint.reading import load_checkpoint
+from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.data.clients import ArrayClient
 from fedtrain.engines.ray.actor import Sample
-from tests.support import run_cli
+from tests.data.writers import write_hdf5
+from tests.support import run_cli, run_python
 
 
-def refusal(runs, *flags):
-    stderr = run_cli("train", f"--root_output_dir={runs}", "--engine=ray", *flags, status=2).stderr
+def refusal(runs, *flags, status=2):
+    flags = f"--root_output_dir={runs}", "--engine=ray", *flags
+    stderr = run_cli("train", *flags, status=status).stderr
     assert "Traceback" not in stderr
     assert not runs.exists()
     return stderr
 
 
-def test_a_closed_port(tmp_path, monkeypatch):
+def test_a_head_that_is_not_up_yet_is_worth_another_try(tmp_path, monkeypatch):
     monkeypatch.setattr("fedtrain.engines.ray.cluster._PORT_WAIT_SECS", 1)
     address = f"127.0.0.1:{free_port()}"
-    stderr = refusal(tmp_path / "runs", f"--ray_address={address}")
+    stderr = refusal(tmp_path / "runs", f"--ray_address={address}", status=1)
     assert f"Cannot join the Ray cluster at --ray_address={address}: Connection refused" in stderr
 
 
@@ -41,6 +47,45 @@ def test_data_that_the_workers_cannot_see(cluster, driver_only, tmp_path):
     assert "cannot read the data" in stderr
     assert str(data) in stderr
     assert "shared file system" in stderr
+
+
+def test_data_that_changes_under_the_workers(cluster, tmp_path):
+    def write(path, value):
+        return write_hdf5(
+            path, {n: {"x": np.full((5, 2), value), "y": [0, 1] * 2 + [0]} for n in "ab"}
+        )
+
+    def replace(state, metrics, round_num):
+        if round_num == 2:
+            os.replace(write(tmp_path / "new.h5", 2.0), tmp_path / "a.h5")
+
+    with pytest.raises(FedtrainError, match=r"a\.h5 has changed") as raised:
+        fedtrain.train(
+            data=write(tmp_path / "a.h5", 1.0),
+            hooks=[replace],
+            test_fraction=0,
+            root_output_dir=tmp_path,
+            exp_name="run",
+            engine="ray",
+            ray_address=cluster.address,
+            workers=1,
+        )
+    assert not isinstance(raised.value, UsageError)
+    assert load_checkpoint(tmp_path / "run").round_num == 2
+
+
+def test_starting_ray_leaves_the_handler_and_the_variables():
+    outcome = run_python("""
+        import os, signal
+        from fedtrain.engines.ray.cluster import connect
+
+        signal.signal(signal.SIGTERM, print)
+        with connect(None, cpus=1):
+            assert signal.getsignal(signal.SIGTERM) is print
+        assert signal.getsignal(signal.SIGTERM) is print
+        assert "PYTHONBREAKPOINT" not in os.environ
+    """)
+    assert outcome.status == 0, outcome.stderr
 
 
 class FileClient(ArrayClient):

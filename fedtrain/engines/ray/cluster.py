@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from fedtrain.core import caller
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.machine import usable_cores
 
@@ -20,6 +22,8 @@ _log = logging.getLogger(__name__)
 _PORT_WAIT_SECS = 15  # A job script often starts the head just before the driver.
 _JOIN_WAIT_SECS = 30
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Those that are set here, and one that `ray.init` sets.
+_VARIABLES = ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "PYTHONBREAKPOINT")
 
 
 @contextlib.contextmanager
@@ -30,6 +34,20 @@ def connect(address: str | None, cpus: int | None = None) -> Iterator[Any]:
       address: The cluster to join. None starts Ray on this machine.
       cpus: How many cores Ray is given when it is started here. Default: all that we may use.
     """
+    with contextlib.ExitStack() as stack:
+        stack.callback(caller.remember_variables(*_VARIABLES))
+        ray = _import_ray(address)
+        if not ray.is_initialized():
+            with _sigterm_kept():
+                if address is None:
+                    _start(ray, cpus)
+                else:
+                    _join(ray, address)
+            stack.callback(ray.shutdown)
+        yield ray
+
+
+def _import_ray(address: str | None) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         # No other machine needs this Ray, so it uses loopback. It reads this as it is imported.
@@ -40,22 +58,26 @@ def connect(address: str | None, cpus: int | None = None) -> Iterator[Any]:
         raise UsageError(
             'Ray is not installed. In the fedtrain folder, run: pip install ".[ray]"'
         ) from None
-    if ray.is_initialized():
-        yield ray
-        return
-    if address is None:
-        _log.info("Starting Ray on this machine")
-        cpus = cpus or usable_cores()
-        try:
-            ray.init("local", num_cpus=cpus, include_dashboard=False, **_QUIET)
-        except Exception as error:
-            raise FedtrainError(f"Ray did not start on this machine: {error}") from error
-    else:
-        _join(ray, address)
+    return ray
+
+
+@contextlib.contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """`ray.init` sets a handler that exits with 15 or 1, where a scheduler expects 143."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield ray
+        yield
     finally:
-        ray.shutdown()
+        if signal.getsignal(signal.SIGTERM) is not handler:  # Only the main thread can set one.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
+
+
+def _start(ray: Any, cpus: int | None) -> None:
+    _log.info("Starting Ray on this machine")
+    try:
+        ray.init("local", num_cpus=cpus or usable_cores(), include_dashboard=False, **_QUIET)
+    except Exception as error:
+        raise FedtrainError(f"Ray did not start on this machine: {error}") from error
 
 
 def _join(ray: Any, address: str) -> None:
@@ -100,9 +122,11 @@ def _wait_for_port(address: str) -> None:
         time.sleep(0.5)
 
 
-def _unreachable(address: str, cause: str) -> UsageError:
-    return UsageError(
+def _unreachable(address: str, cause: str) -> FedtrainError:
+    """The head may only be late, so this is no `UsageError`, on which a scheduler gives up."""
+    return FedtrainError(
         f"Cannot join the Ray cluster at --ray_address={address}: {cause.rstrip('.')}.\n"
-        "Check that this machine is one of its nodes, and that `ray status` answers here. "
-        "Without --ray_address, Ray is started here."
+        "If its head is still starting, run the same command again. Otherwise check that this "
+        "machine is one of its nodes, and that `ray status` answers here. Without --ray_address, "
+        "Ray is started here."
     )
