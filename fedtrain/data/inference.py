@@ -42,7 +42,7 @@ def token_names(assets: Mapping[str, Any]) -> list[str]:
 
 def takes_logits(loss: Any) -> bool:
     """Whether a model's loss says that the outputs are logits. Some say so only in their config."""
-    config = getattr(loss, "get_config", dict)()
+    config: dict[str, Any] = getattr(loss, "get_config", dict)()
     return bool(config.get("from_logits", getattr(loss, "from_logits", False)))
 
 
