@@ -22,6 +22,7 @@ _XLA_ONE_THREAD = " --xla_disable_hlo_passes=cpu-parallel-task-assigner"
 
 
 def start(kernel_threads: int, workers: int | None) -> "TensorFlowBackend":
+    sets_xla_flags = "XLA_FLAGS" not in os.environ
     startup.set_defaults(
         {
             "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -49,8 +50,10 @@ def start(kernel_threads: int, workers: int | None) -> "TensorFlowBackend":
         tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
         startup.show_errors_only(tf.get_logger())
         tf.config.list_logical_devices()
-        _let_xla_read_its_flags()
         import keras  # noqa: F401
+
+        if sets_xla_flags and not is_keras_2():  # TFF's older XLA would abort on ours.
+            _let_xla_read_its_flags()
     return TensorFlowBackend(tf.config.threading.get_intra_op_parallelism_threads())
 
 
