@@ -62,7 +62,7 @@ def _unpack(path: Path, folder: Path) -> None:
     for count, (name, size, stream) in enumerate(_members(path), 1):
         if written + size > limit or count > limits.MAX_ARCHIVE_MEMBERS:
             raise too_large
-        with _target(folder, name, path).open("wb") as target:
+        with _create(folder, name, path) as target:
             for chunk in _chunks(stream, path):
                 written += target.write(chunk)
                 if written > limit:
@@ -113,7 +113,7 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
                 yield path.stem, 0, stream
 
 
-def _target(folder: Path, name: str, archive: Path) -> Path:
+def _create(folder: Path, name: str, archive: Path) -> IO[bytes]:
     relative = PurePosixPath(name.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts:
         raise UsageError(
@@ -121,5 +121,10 @@ def _target(folder: Path, name: str, archive: Path) -> Path:
             "Pack it again with relative paths."
         )
     target = folder / relative
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target.open("wb")
+    except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+        raise UsageError(
+            f"{archive} has a file and a folder of one name, at {name!r}. Pack it again with one."
+        ) from error

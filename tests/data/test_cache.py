@@ -1,11 +1,13 @@
 """The cache among other people's files, and on file systems that lack locks or fsync."""
 
 import concurrent.futures
+import contextlib
 import errno
 import fcntl
 import os
 import resource
 import socket
+import sqlite3
 import stat
 import threading
 import zipfile
@@ -14,7 +16,8 @@ import pytest
 
 from fedtrain.core.errors import FedtrainError, StorageError, UsageError
 from fedtrain.data import archives, cache
-from tests.data.writers import load, write
+from fedtrain.data.readers import sqlite
+from tests.data.writers import load, write, write_sqlite
 from tests.support import snapshot
 
 
@@ -28,6 +31,16 @@ def fails_with(code, only_if=lambda *args: True):
             raise OSError(code, os.strerror(code))
 
     return fail
+
+
+@contextlib.contextmanager
+def room_for_a_mebibyte():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def zip_of(path, rows):
@@ -118,13 +131,25 @@ def test_the_advice_fits_the_failure(code, advice, tmp_path, monkeypatch):
 
 
 def test_a_failed_write_blames_the_cache_and_not_the_archive(tmp_path, own_cache):
-    archive, limits = zip_of(tmp_path / "a.zip", 200_000), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    try:
-        with pytest.raises(StorageError, match=f"^Cannot fill the cache at {own_cache}"):
-            load(archive)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    archive, message = zip_of(tmp_path / "a.zip", 200_000), f"^Cannot fill the cache at {own_cache}"
+    with room_for_a_mebibyte(), pytest.raises(StorageError, match=message):
+        load(archive)
+
+
+def test_an_archive_at_odds_with_itself_does_not_blame_the_cache(tmp_path):
+    with zipfile.ZipFile(zip_of(tmp_path / "a.zip", 1), "a") as archive:
+        archive.writestr("a.csv/b.csv", "")
+    with pytest.raises(UsageError, match="a file and a folder of one name"):
+        load(tmp_path / "a.zip")
+
+
+def test_sqlite_needs_no_room_for_temporary_files(tmp_path):
+    path = write_sqlite(tmp_path / "a.sqlite", {"train": {"a": {"x": [1.0], "y": [0]}}})
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        ids = [(f"{number:01000d}",) for number in range(5000)]  # Too many to sort in its cache.
+        database.executemany("INSERT INTO client_metadata VALUES (?, 'train', 0)", ids)
+    with room_for_a_mebibyte():
+        assert len(sqlite.read(path).train.clients) == 5001
 
 
 def test_an_archive_replaced_as_it_is_unpacked_is_not_cached(tmp_path, monkeypatch):

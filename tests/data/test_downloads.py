@@ -109,6 +109,12 @@ def test_two_versions_are_never_joined(has_tags, server, tmp_path):
     assert fetched(server, tmp_path, digest=None) == OTHER
 
 
+def test_a_mirror_on_a_disk(tmp_path):
+    (tmp_path / "source").write_bytes(CONTENT)
+    download.download((tmp_path / "source").as_uri(), tmp_path / "a", DIGEST, is_mirror=True)
+    assert (tmp_path / "a").read_bytes() == CONTENT
+
+
 def test_tls_errors(tmp_path, monkeypatch, warnings_logged):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
