@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedtrain.assembly.trained import TrainedModel
 from fedtrain.core.errors import UsageError
+from fedtrain.data.description import describe_encoding
 from fedtrain.models import saving
 from fedtrain.storage import staging
 from fedtrain.storage.folder import RunFolder
@@ -40,7 +41,8 @@ def export(trained: TrainedModel, folder: RunFolder, name: str, overwrite: bool 
     files.claim([notes], _ADVICE)
 
     model = trained.build()
-    contents: dict[str, bytes | Path] = {notes: _notes(trained)}
+    encoding = json.dumps(describe_encoding(trained.assets, model.loss), indent=1) + "\n"
+    contents: dict[str, bytes | Path] = {notes: encoding.encode()}
     with staging.scratch_folder() as scratch:
         if is_keras:
             saving.save_keras(model, scratch / name)
@@ -64,7 +66,3 @@ def _claim_folder(files: OwnFiles, name: str, notes: str, overwrite: bool) -> No
             f"{files.folder.location(name)} exists, and is no such model. Nothing was changed. "
             f"Move it away, or {_ADVICE}."
         )
-
-
-def _notes(trained: TrainedModel) -> bytes:
-    return (json.dumps(trained.assets, indent=1) + "\n").encode()

@@ -9,6 +9,7 @@ from fedtrain.assembly.trained import ModelChoice, TrainedModel, best_of
 from fedtrain.backends import catalog as backends
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.core import caller
 from fedtrain.core.state import ServerState
 from fedtrain.loop.views import table_columns
 from fedtrain.storage.folder import Location, RunFolder, open_folder
@@ -34,6 +35,7 @@ class SavedRun:
 
         return pd.DataFrame(self._saved.rows, columns=table_columns(self._saved.history))
 
+    @caller.left_as_found()
     def model(self, model: str | Callable[[], Any] | None = None) -> Any:
         """Returns a new Keras model with the weights. `model` is for code that has moved."""
         choice = dataclasses.replace(self._choice, backend=backends.of_loaded_keras())

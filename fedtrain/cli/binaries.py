@@ -13,6 +13,7 @@ from fedtrain.assembly import config
 from fedtrain.assembly.process import FROM_PYTHON, python_defaults, reference_to
 from fedtrain.assembly.training import Objects, run_training
 from fedtrain.cli import flags
+from fedtrain.core import caller
 from fedtrain.core.console import exit_status_of, logging_to_console
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import takes_flags
@@ -23,6 +24,7 @@ _defaults: dict[str, Any] = {}
 
 
 @takes_flags(config.OPTIONS)
+@caller.left_as_found()
 def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) -> ServerState:
     """Does what `fedtrain train` does, resuming included, and returns the last state.
 

@@ -11,7 +11,7 @@ from fedtrain.storage.folder import open_folder, split_location
 
 USAGE = """fedtrain export RUN [--round=latest|best|N] [--output=PATH] [--flag=value ...]
 
-Writes the model, and as JSON the vocabulary, classes and scalers that its inputs were encoded with.
+Writes the model, and as JSON how to encode its inputs and read its outputs.
 Prints the model's path."""
 
 

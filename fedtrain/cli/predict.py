@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"{file} has no example to predict for. Check that it is the right file.")
 
     model = trained.build()
-    from_logits = bool(getattr(model.loss, "from_logits", False))
+    from_logits = inference.takes_logits(model.loss)
     positions = task.input_shape[0] if task.kind == "next_token" else 1
     step = max(1, _OUTPUTS_AT_ONCE // (positions * task.num_outputs))
     with contextlib.closing(trained.evaluator(model)) as evaluator:

@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.backends.batching import Batch
 from fedtrain.backends.protocol import Forward, Scorer
 from fedtrain.data.clients import Task
+from fedtrain.data.inference import takes_logits
 from fedtrain.evaluation import metrics
 
 MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
@@ -62,7 +63,7 @@ class Tally:
         self.has_users_perplexity = False  # Ours is worked out again here, more exactly.
         self._task = task
         self._loss_is_sum = getattr(loss, "reduction", None) == "sum"
-        self._from_logits = bool(getattr(loss, "from_logits", False))
+        self._from_logits = takes_logits(loss)
         self._keeps_outputs = task.num_outputs <= MAX_CLASSES_FOR_AUC
         self._metric_names: list[str] = []
         self._pooled = _Sums()

@@ -62,6 +62,20 @@ def test_predict_needs_no_label_and_keeps_text_as_text(study, here):
     assert "weekly" in outcome.stderr
 
 
+def test_logits_between_0_and_1_are_not_taken_for_probabilities(study_flags, patients, here):
+    (here / "flat.py").write_text(
+        "import keras\n"
+        "def net():\n"
+        "    bias = keras.initializers.Constant([0.25, 0.75])\n"
+        "    model = keras.Sequential([keras.layers.Dense(2, None, True, 'zeros', bias)])\n"
+        "    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))\n"
+        "    return model\n"
+    )
+    run_cli("train", *study_flags, "--model=flat.py:net", "--total_rounds=0", "--exp_name=flat")
+    row = rows_of(run_cli("predict", "runs/flat", patients).stdout)[0]
+    assert float(row["probability_well"]) == pytest.approx(1 / (1 + np.exp(-0.5)))
+
+
 def test_a_regression_is_predicted_in_the_labels_units(patients):
     columns = ["--client_column=site", "--label_column=cost", "--drop_columns=id,outcome"]
     run_cli("train", f"--data={patients}", *columns, "--model=linear", "--total_rounds=40")

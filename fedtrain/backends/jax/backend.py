@@ -1,7 +1,6 @@
 """Starts JAX. The other modules here import it, so they are imported after."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ class JaxBackend:
 
     def __init__(self, kernel_threads: int) -> None:
         self.kernel_threads = kernel_threads
-        self.variables: Mapping[str, str] = {}
+        self.variables = {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
 
     def describe(self) -> dict[str, str]:
         import jax
@@ -60,6 +59,7 @@ class JaxBackend:
             if device.platform == "cpu"
             else device.device_kind,
             "kernel_threads": str(self.kernel_threads or machine.usable_cores()),
+            "xla_flags": self.variables["XLA_FLAGS"] or "none",
         }
 
     def describe_step(self, model: Any, batch_size: int) -> dict[str, str]:
