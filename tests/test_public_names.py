@@ -90,6 +90,7 @@ def test_the_package_declares_what_it_imports_and_nothing_else():
     imported -= {*sys.stdlib_module_names, "fedtrain"}
     packages = {"absl": "absl_py", "google": "protobuf", "pil": "pillow"}
     extras_and_tffs = {"jax", "ray", "tensorflow_federated", "attrs", "psutil", "tree"}
+    extras_and_tffs |= {"mlflow", "wandb"}
     setup = (REPO / "setup.py").read_text()
     required = setup[setup.index("install_requires=") : setup.index("extras_require=")]
     assert {packages.get(name, name) for name in imported - extras_and_tffs} == names(required)

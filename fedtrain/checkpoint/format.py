@@ -19,6 +19,7 @@ from fedtrain.core.errors import StorageError
 from fedtrain.core.retries import with_retries
 from fedtrain.core.state import ServerState
 from fedtrain.storage.folder import Content, Entry, RunFolder
+from fedtrain.storage.ownership import OwnFiles
 
 ARRAYS = "arrays.safetensors"
 HISTORY = "history.jsonl"
@@ -113,6 +114,10 @@ def other_files(entries: Iterable[str]) -> list[str]:
     )
 
 
+def is_recognisable(folder: RunFolder, name: str) -> bool:
+    return OwnFiles(folder).holds_any_of_ours(name, _OWN_FILES)
+
+
 def read(folder: RunFolder, name: str, round_num: int | None = None) -> Checkpoint:
     """Verifies and decodes a checkpoint. `round_num` is the round that its name claims."""
     path = folder.location(name)
@@ -184,6 +189,10 @@ def _read_verified(folder: RunFolder, name: str) -> tuple[dict[str, Any], dict[s
         if others := other_files(entries):
             reason = f"{error.reason}, and it holds {others[0]}, which we never write"
             raise StrayEntryError(path, reason) from None
+        if not is_recognisable(folder, name):
+            raise StrayEntryError(
+                path, f"{error.reason}, and nothing in it looks like ours"
+            ) from None
         raise
 
 

@@ -153,5 +153,5 @@ class CheckpointStore:
         except IncompatibleCheckpointError:
             return False
         except CorruptCheckpointError:
-            pass
+            return format.is_recognisable(self.folder, name)
         return True

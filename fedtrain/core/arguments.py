@@ -12,6 +12,7 @@ import xxhash
 _UNKNOWN = object()
 _MAX_ITEMS = 50
 _MAX_DEPTH = 3
+_MAX_ITEMS_READ = 1000  # An argument may be a whole data set, which is judged by its start.
 
 
 def arguments_of(instance: Any, *, every_attribute: bool = False) -> dict[str, Any]:
@@ -59,7 +60,8 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, str | os.PathLike):
         return str(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"array {list(value.shape)} {xxhash.xxh32_hexdigest(value.tobytes())}"
+        digest = xxhash.xxh32_hexdigest(value.flat[:_MAX_ITEMS_READ].tobytes())
+        return f"array {list(value.shape)} {digest}"
     if not depth or inspect.isroutine(value) or inspect.isclass(value):
         return _UNKNOWN
     if isinstance(value, dict):
@@ -72,9 +74,9 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _items(values: list[Any] | tuple[Any, ...], depth: int) -> Any:
-    items = [_plain(value, depth - 1) for value in values]
+    items = [_plain(value, depth - 1) for value in values[:_MAX_ITEMS_READ]]
     if any(item is _UNKNOWN for item in items):
         return _UNKNOWN
     if len(items) > _MAX_ITEMS:
-        return f"{len(items)} items {xxhash.xxh32_hexdigest(ascii(items).encode())}"
+        return f"{len(values)} items {xxhash.xxh32_hexdigest(ascii(items).encode())}"
     return items

@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import xxhash
+
 from fedtrain.core.arguments import arguments_of
 from fedtrain.core.errors import UsageError
 
-# By name: what the hook was made with, and whether the last job had it.
+# By name: what `identify` gave for the hook, and whether the last job had it.
 Roster = dict[str, tuple[str, bool]]
 
 
@@ -28,7 +30,10 @@ def check_names(hooks: Sequence[Any]) -> None:
 
 
 def identify(hook: Any) -> str:
-    return f"{type(hook).__name__} {arguments_of(hook)}"
+    """A digest, since an argument may be a password. Our own hooks are one of a kind."""
+    is_ours = type(hook).__module__.startswith("fedtrain.")
+    described = ascii([type(hook).__name__, {} if is_ours else arguments_of(hook)])
+    return xxhash.xxh3_64_hexdigest(described.encode())
 
 
 def roster_of_results(names: Iterable[str]) -> Roster:

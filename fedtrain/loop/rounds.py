@@ -90,8 +90,10 @@ class _Job:
             nonlocal was_finished
             # Another program's checkpoint does not say, and is never saved again.
             was_finished = not saved or saved.total_rounds is None or saved.finished
-            if self.saver.files:
-                claim_files(self.saver.files, views, saved)
+            if isinstance(self.saver, Checkpointer):
+                # The 2019 code left unfinished checkpoints, which its loop has always cleared away.
+                numbered = [name for _, name in self.saver.store.names() if "model" in config]
+                claim_files(self.saver.files, views, saved, numbered)
 
         if resumed := self.saver.resume(self.latest, config, check):
             self._resume(resumed, was_finished)

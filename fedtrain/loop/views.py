@@ -43,14 +43,16 @@ class View:
         """Called last, however the job ends, if `start` was called."""
 
 
-def claim_files(files: OwnFiles, views: Sequence[View], saved: Checkpoint | None) -> None:
+def claim_files(
+    files: OwnFiles, views: Sequence[View], saved: Checkpoint | None, numbered: Sequence[str]
+) -> None:
     """Refuses a folder where a view would write over a stranger's file.
 
     A file that the run has written, and that was changed since, is later set aside instead: that
-    must not stop a job that a queue has restarted.
+    must not stop a job that a queue has restarted. `numbered` are the names like checkpoints'.
     """
     is_a_run = saved is not None or files.is_ours(RESULTS_FILE)
-    strangers = []
+    strangers: list[str | None] = [] if is_a_run else [*numbered]
     for view in views:
         for name, is_written in view.names(saved or Checkpoint(None)).items():
             stranger = files.in_the_way(name)

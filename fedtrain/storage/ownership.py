@@ -1,7 +1,6 @@
 """The one place that decides whether a file is ours, and so may be replaced or deleted.
 
 Our files are known by their content, which any tool copies and which release 0.1.0 wrote too.
-Checkpoints are known by their manifests; see checkpoint/format.py.
 """
 
 import contextlib
@@ -30,6 +29,8 @@ LOG_MARK = b"# The output of a fedtrain sweep's cell.\n"
 LEDGER = ".fedtrain-files"
 
 _HEAD_BYTES = 8 * 2**20
+_HISTORY_HEAD = re.compile(rb"\[0[,\]]|\0{8}")
+_ARRAYS_HEAD = re.compile(rb'.{8}\{(\} |"(state|hook_results|assets|before_hooks)[/"])|\0{8}', re.S)
 _log = logging.getLogger(__name__)
 
 
@@ -59,12 +60,16 @@ def _is_results(content: bytes) -> bool:
     return header[:1] == ["round"] and ("train/training_secs" in header or is_unbegun)
 
 
+def _begins_like(start: bytes) -> Proof:
+    """A crash can cut such a file short, or leave zeros in its place."""
+    return lambda content: start.startswith(content[: len(start)].rstrip(b"\0"))
+
+
 def _is_holder(content: bytes) -> bool:
-    """A crash can cut it short, or leave zeros in its place."""
-    return b'{"host": "'.startswith(content.lstrip(b"\0")[:10]) or _has_keys("secs")(content)
+    return _begins_like(b'{"host": "')(content) or _has_keys("secs")(content)
 
 
-# By name. A log or a table is judged by its head, and the others whole.
+# By name. Most are judged by their first bytes.
 _PROOFS: dict[str, Proof] = {
     r"results\.csv": _is_results,
     r"clients\.csv": _starts(b"round,split,client_id,num_examples"),
@@ -82,6 +87,9 @@ _PROOFS: dict[str, Proof] = {
     r".*preprocessing\.json": _has_keys("inputs", "labels", "finishing", "client_column"),
     r".*\.html": lambda content: b'<footer class="note">Made by fedtrain ' in content[-500:],
     rf".*/{LEDGER}": _has_keys("digests"),
+    r".*/manifest\.json": _begins_like(b'{"digest": "'),
+    r".*/history\.jsonl": lambda content: _HISTORY_HEAD.match(content) is not None,
+    r".*/arrays\.safetensors": lambda content: _ARRAYS_HEAD.match(content) is not None,
     r"\.lock|\.lease-[0-9]+": _is_holder,
 }
 
@@ -114,12 +122,19 @@ class OwnFiles:
         if entry is None or entry.kind != "file" or not entry.size:
             return False
         proofs = [proof for names, proof in _PROOFS.items() if re.fullmatch(names, name, re.S)][:1]
-        is_long = entry.size > _HEAD_BYTES and not also and name.endswith((".csv", ".log"))
+        is_whole_needed = also or name.endswith((".keras", ".h5", ".html", "preprocessing.json"))
+        is_long = entry.size > _HEAD_BYTES and not is_whole_needed
         try:
             content = self.folder.read(name, _HEAD_BYTES if is_long else None)
         except FileNotFoundError:  # A job that ends removes its lock.
             return False
         return any(proof(content) for proof in filter(None, [*proofs, also]))
+
+    def holds_any_of_ours(self, folder_name: str, names: Iterable[str]) -> bool:
+        """For a damaged checkpoint: one file that is still ours shows whose the folder is."""
+        entries = self.folder.list(folder_name)
+        filled = [name for name in names if name in entries and entries[name].size]
+        return not filled or any(self.is_ours(f"{folder_name}/{name}") for name in filled)
 
     def in_the_way(self, name: str, also: Proof | None = None) -> str | None:
         """Returns the stranger, if any, that has this name or that of a folder above it."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import xxhash
 
-from fedtrain.core.errors import FedtrainError, StorageError
+from fedtrain.core.errors import StorageError
 from fedtrain.storage.folder import RunFolder
 from fedtrain.storage.local_folder import make_folders, write_durably
 from fedtrain.storage.lock import process_table
@@ -37,7 +37,7 @@ def scratch_folder() -> Iterator[Path]:
         clear_abandoned(parent)
         with _scratch_in(parent) as scratch:
             yield scratch
-    except FedtrainError:
+    except StorageError:
         raise
     except Exception as error:  # HDF5 and TensorFlow have classes of their own for a full disk.
         if cause := next((text for text in _NO_ROOM if text in str(error)), None):

@@ -37,8 +37,8 @@ def each_survives(words, folder, names):
 def test_train(here, study_flags):
     words = ["train", *study_flags, "--total_rounds=1", "--exp_name=run"]
     run_cli(*words)
-    names = [name for name in files_under(here / "runs/run") if "/" not in name]
-    assert len(names) == 6
+    names = [name for name in files_under(here / "runs/run") if "tensorboard" not in name]
+    assert len(names) == 12
     each_survives(words, here / "runs/run", [*names, ".lock", "tensorboard"])
 
 

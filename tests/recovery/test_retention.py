@@ -133,3 +133,14 @@ def test_keep_every_says_when_some_of_its_rounds_are_never_saved(run, log):
     assert "--keep_every" not in log.text
     toy.train(run, 1, keep_every=10, rounds_per_checkpoint=25)
     assert "--rounds_per_checkpoint=5 " in log.text
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "arrays.safetensors", "history.jsonl"])
+def test_a_strangers_folder_is_not_ours_for_the_names_of_its_files(run, file):
+    toy.train(run, 4, rounds_per_checkpoint=2)
+    for round_num in (1, 9):
+        (run / f"ckpt_{round_num}").mkdir()
+        (run / f"ckpt_{round_num}" / file).write_text('{"epochs": 3}\n')
+    toy.train(run, 8, keep_checkpoints=2)
+    for name in ("ckpt_1", "quarantine/ckpt_9"):
+        assert (run / name / file).read_text() == '{"epochs": 3}\n'
