@@ -73,6 +73,7 @@ def changes(run):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_a_binarys_flags_are_recorded_repeated_and_announced(binary, here, capsys, monkeypatch):
     own = ["--units=24", "--nobias", "--tag=a,b", "--tag=c\nd", "--sizes=1,2", "--colour=blue"]
     first = binary("--exp_name=lab", "--total_rounds=1", "--model_dir=x", *own)
@@ -174,6 +175,7 @@ def test_config_flags_repeats_a_run_whatever_its_columns_are_called(here):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_a_run_keeps_the_record_of_its_origin_and_a_fork_has_its_own_id():
     words = ["train", "--model=linear", *QUICK]
     for name in ("a", "b"):
@@ -186,6 +188,7 @@ def test_a_run_keeps_the_record_of_its_origin_and_a_fork_has_its_own_id():
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_an_edited_algorithm_is_announced(here):
     code = """
 import fedtrain

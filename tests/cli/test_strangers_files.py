@@ -34,6 +34,7 @@ def each_survives(words, folder, names):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_train(here, study_flags):
     words = ["train", *study_flags, "--total_rounds=1", "--exp_name=run"]
     run_cli(*words)
@@ -51,6 +52,7 @@ def test_train_does_not_write_scores_over_its_own_data(here, study_flags, patien
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_in_a_run_a_changed_view_is_set_aside_and_a_new_name_is_refused(here, study_flags):
     words, run = ["train", *study_flags, "--exp_name=run", "--best_metric="], here / "runs/run"
     run_cli(*words, "--total_rounds=1", "--rounds_per_eval=0")
@@ -68,6 +70,7 @@ def test_in_a_run_a_changed_view_is_set_aside_and_a_new_name_is_refused(here, st
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_sweep(here, study_flags):
     words = ["sweep", *study_flags, "--total_rounds=1", "--seeds=0"]
     run_cli(*words)
@@ -78,6 +81,7 @@ def test_sweep(here, study_flags):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_report(here, study, monkeypatch):
     from fedtrain.report import page
 
@@ -154,6 +158,7 @@ def test_a_sweep_on_a_full_disk_names_the_file(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 def test_the_files_of_release_0_1_0_are_known_as_ours(here):
     written = REPO / "tests/releases/0.1.0/written"
     run = shutil.copytree(STORED / "adam", here / "adam")

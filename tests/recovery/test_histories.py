@@ -88,7 +88,9 @@ def trainer(backend, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature", ["scaffold", pytest.param("private", marks=pytest.mark.tensorflow), "stopping"]
+)
 def test_histories_of_real_training(trainer, tmp_path, feature):
     (tmp_path / "noisy.py").write_text(NOISY)
     flags = [
