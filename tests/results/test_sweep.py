@@ -216,7 +216,8 @@ def test_a_sweep_of_release_0_1_0_goes_on(tmp_path):
     cell = sweep / "aggregator=mean,seed=0"
     model = (cell / "model.keras").read_bytes()
     place = [f"--root_output_dir={tmp_path}", "--exp_name=sweep", f"--data={release}/clinics.csv"]
-    words = [f"--flagfile={cell}/config.flags", *place, "--grid=aggregator=mean", "--parallel=1"]
+    flagfile = release / "stored/sweep" / cell.name / "config.flags"
+    words = [f"--flagfile={flagfile}", *place, "--grid=aggregator=mean", "--parallel=1"]
     run_cli("sweep", *words, "--backend=tensorflow")
     assert (cell / "model.keras").read_bytes() == model and not list(sweep.rglob("quarantine"))
     assert "finished" in run_cli("sweep", *words, "--backend=tensorflow", "--list_cells").stdout
