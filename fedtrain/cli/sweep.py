@@ -1,11 +1,13 @@
 """`fedtrain sweep`: a grid of runs, which carries on where the same command left off."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
@@ -227,6 +229,18 @@ def _run_all(
     )
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It would walk the results of thousands of cells again and again, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _finish(
     files: OwnFiles, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
 ) -> int:
@@ -236,10 +250,10 @@ def _finish(
 
     folder = files.folder
     troubled = {outcome.name for outcome in outcomes if outcome.status}
-    groups = comparison.group_runs(
-        load_cells(folder, _plan_of(cells), config.with_later_defaults, outdated=troubled)
-    )
-    table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
+    with _without_garbage_collection():
+        runs = load_cells(folder, _plan_of(cells), config.with_later_defaults, outdated=troubled)
+        groups = comparison.group_runs(runs)
+        table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))
     files.write(_SUMMARY_FILE, csv_bytes(table.to_csv()))
     print(f"\n{table.to_text()}\n{table.caption}\n", flush=True)
 
