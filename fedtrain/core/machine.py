@@ -1,10 +1,23 @@
-"""This machine's cores and processor."""
+"""This machine's cores, processor and GPUs."""
 
 import contextlib
+import dataclasses
 import itertools
+import os
 import platform
+import subprocess
 
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
+_LIST_GPUS = ("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader")
+_LIST_GPUS_SECS = 10  # It takes seconds to wake idle cards, and hangs on a broken driver.
+_USUAL_GPU_MIB = 16 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    id: str  # As CUDA_VISIBLE_DEVICES takes it.
+    name: str
+    memory_mib: int = _USUAL_GPU_MIB  # Where the driver does not say.
 
 
 def usable_cores() -> int:
@@ -28,3 +41,41 @@ def processor_name() -> str:
     name = facts.get("model name") or platform.processor() or platform.machine()
     widest = [kind for flag, kind in _VECTORS.items() if flag in facts.get("flags", "").split()]
     return f"{name} with {widest[0]}" if widest else name
+
+
+def nvidia_gpus() -> list[Gpu]:
+    """Returns the GPUs that this process may use, without taking one or loading a framework."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    cards = {} if visible in ("", "-1") else _cards_by_index()
+    if visible is None or not cards:
+        return list(cards.values())
+    gpus = []
+    for word in dict.fromkeys(map(str.strip, visible.split(","))):
+        named = [
+            card
+            for index, card in cards.items()
+            if word == index or (word.startswith("GPU-") and card.id.startswith(word))
+        ]
+        if word.startswith("MIG-"):  # A slice of a card, which the list leaves out.
+            named = [Gpu(word, f"{next(iter(cards.values())).name} (MIG)")]
+        if len(named) != 1:
+            break  # CUDA also stops at the first that it does not know.
+        gpus.append(dataclasses.replace(named[0], id=word))
+    return gpus
+
+
+def _cards_by_index() -> dict[str, Gpu]:
+    """Their ids are UUIDs, since CUDA may number cards in another order than nvidia-smi."""
+    try:
+        listing = subprocess.check_output(
+            _LIST_GPUS, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_LIST_GPUS_SECS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    cards = {}
+    for line in listing.decode(errors="replace").splitlines():
+        with contextlib.suppress(ValueError):  # It prints warnings among the rows.
+            index, uuid, memory, name = map(str.strip, line.split(",", 3))
+            mib = memory.removesuffix(" MiB")
+            cards[str(int(index))] = Gpu(uuid, name, int(mib) if mib.isdigit() else _USUAL_GPU_MIB)
+    return cards
