@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.state import ModelWeights, ServerState
 from fedtrain.data.clients import Client, Examples, FederatedData, join_rows
@@ -44,7 +45,9 @@ def train_locally(
     engine: Engine, weights: ModelWeights, client: Client, round_num: int, learning_rate: float
 ) -> tuple[ModelWeights, ClientResults]:
     """Returns one client's weights after its local epochs: as they were, if it cannot train."""
-    result = engine.run_clients(ClientWork(weights, round_num, learning_rate, "uniform"), [client])
+    weights = on_host(weights)
+    work = ClientWork(weights, round_num, learning_rate, "uniform")
+    result = engine.run_clients(work, [client]).on_host()
     if not result.finished:
         return weights, result
     changes = zip(weights.trainable.items(), result.delta, strict=True)

@@ -113,6 +113,8 @@ def traceable(client_update: _Method) -> _Method:
     has no `client.id`. If it keeps a client's state, the algorithm has `initial_client_state`.
 
     An override does not inherit the mark. Without it, clients run one at a time on NumPy arrays.
+    `server_update` and `initial_client_state` take the mark too, and then run on the GPU if the
+    clients do. Without it they get NumPy arrays.
 
     Args:
       client_update: The method, of a subclass of `FedAvg`.

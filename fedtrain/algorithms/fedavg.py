@@ -42,6 +42,7 @@ class FedAvg:
         """Returns the algorithm's state, which is saved and is sent to each client."""
         return None
 
+    @traceable
     def initial_client_state(self, weights: Arrays) -> Any:
         """Returns the `client_state` of a client that has not returned one yet."""
         return None
@@ -52,6 +53,7 @@ class FedAvg:
         """Does one client's work, on any thread or machine."""
         return ClientUpdate(client.train().delta)
 
+    @traceable
     def server_update(self, state: Any, aggregate: Aggregate) -> tuple[Any, Arrays]:
         """Returns the next state, and the delta whose negative is the server's gradient."""
         return state, aggregate.delta

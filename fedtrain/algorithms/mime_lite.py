@@ -28,6 +28,7 @@ class MimeLite(FedAvg):
         delta = client.train(fixed_optimizer_state=state).delta
         return ClientUpdate(delta, {"gradient": client.gradient()})
 
+    @traceable
     def server_update(self, state: Any, aggregate: Aggregate) -> tuple[Any, Arrays]:
         state, _ = self.client_optimizer.next(
             state, aggregate.weights, aggregate.extras["gradient"], aggregate.client_learning_rate

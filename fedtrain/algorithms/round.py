@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -10,17 +11,17 @@ import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Updates
 from fedtrain.algorithms.columns import apart_from
-from fedtrain.algorithms.contract import Aggregate
 from fedtrain.algorithms.method import Method
-from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.sampling import Cohort
-from fedtrain.algorithms.work import ClientResults, ClientWork, Engine, conform
-from fedtrain.core import user_code
+from fedtrain.algorithms.server import ServerStep
+from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.core import nest, user_code
 from fedtrain.core.arrays import all_finite
+from fedtrain.core.device import HOST, on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.randomness import derive_seed
-from fedtrain.core.state import ServerState
+from fedtrain.core.state import Arrays, ServerState
 
 _log = logging.getLogger(__name__)
 
@@ -38,9 +39,19 @@ class FederatedProcess:
     population_size: int | None = None
     # An algorithm from a file that a flag names fails in a few lines; one from Python, as it is.
     blames_algorithm: bool = False
+    # For a caller that takes a GPU's arrays in the state, and so saves a copy in each round.
+    leaves_state_on_device: bool = False
 
     def __post_init__(self) -> None:
         self.method.check_before_training(self.population_size)
+
+    @functools.cached_property
+    def _server(self) -> ServerStep:
+        return ServerStep(self.method, self.population_size)
+
+    def on_device(self) -> "FederatedProcess":
+        """Returns this process with `leaves_state_on_device`, and checks nothing again."""
+        return nest.rebuild(self, {**vars(self), "leaves_state_on_device": True})
 
     def initialize(self) -> ServerState:
         model = self.engine.initial_weights()
@@ -65,16 +76,15 @@ class FederatedProcess:
         # An overflow is found by looking at the outcome, and reported as such.
         with self._blaming(), np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             results = self._run_clients(state, clients)
-            aggregate, aggregator_state, aggregator_metrics = self._aggregate(
-                state, clients, results
-            )
+            delta, aggregator_state, aggregator_metrics = self._aggregate(state, clients, results)
             new, is_finite, update_norm = (
-                self._apply(state, aggregate, results) if aggregate else (state, True, None)
+                self._server.apply(state, delta, results) if delta else (state, True, None)
             )
         streak = self._non_finite_streak(state, results, is_finite)
         new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
         costs = self._metrics(state, clients, results, is_finite, update_norm)
         of_model = apart_from(aggregator_metrics, results.metrics.items())
+        new = new if self.leaves_state_on_device or results.device is HOST else on_host(new)
         return new, {**of_model, **aggregator_metrics, **costs}
 
     def close(self) -> None:
@@ -112,9 +122,9 @@ class FederatedProcess:
 
     def _aggregate(
         self, state: ServerState, cohort: Cohort, results: ClientResults
-    ) -> tuple[Aggregate | None, Any, Any]:
-        """Returns the aggregate if any client finished, and the aggregator's state and metrics."""
-        aggregator, aggregate = self.method.aggregator, None
+    ) -> tuple[Arrays | None, Any, Any]:
+        """Returns the update if any client finished, and the aggregator's state and metrics."""
+        aggregator = self.method.aggregator
         updates = Updates(
             num_finished=len(results.finished),
             num_sampled=len(cohort.sampled),
@@ -124,59 +134,10 @@ class FederatedProcess:
             counts=results.counts,
             population_size=self.population_size,
             seed=derive_seed(state.seed, state.round_num, purpose="aggregators"),
+            device=results.device,
         )
-        if results.finished:
-            aggregate = Aggregate(
-                delta=aggregator.combine(state.aggregator_state, updates),
-                extras={
-                    name: [total / results.total_weight for total in totals]
-                    for name, totals in results.extras.items()
-                },
-                weights=list(state.model.trainable.values()),
-                seed=state.seed,
-                round_num=state.round_num,
-                client_learning_rate=self.method.client.rate(state.round_num),
-                num_finished=len(results.finished),
-                population_size=self.population_size,
-            )
-        return aggregate, *aggregator.advance(state.aggregator_state, updates)
-
-    def _apply(
-        self, state: ServerState, aggregate: Aggregate, results: ClientResults
-    ) -> tuple[ServerState, bool, float | None]:
-        """Returns the new state, whether all was finite, and the norm of a finite update.
-
-        A state that is not finite is given up for `state`.
-        """
-        algorithm, optimizer = self.method.algorithm, self.method.server_optimizer
-        server_state, delta = algorithm.server_update(state.algorithm_state["server"], aggregate)
-        delta = conform(delta, state.model, f"{type(algorithm).__name__}.server_update")
-        norm, is_finite = checked_norm(delta)
-        norm = norm if is_finite else None
-        optimizer_state, weights = optimizer.next(
-            state.optimizer_state,
-            aggregate.weights,
-            [-change for change in delta],
-            self.method.server.rate(state.round_num),
-            *(array for name in optimizer.needs_extras for array in aggregate.extras[name]),
-        )
-        weights = conform(weights, state.model, "The optimizer")
-        model = state.model._replace(
-            trainable=dict(zip(state.model.trainable, weights, strict=True))
-        )
-        if not self.method.aggregator.combiner.adds_noise:
-            model = model._replace(non_trainable=results.non_trainable(state.model))
-        if not all_finite(arrays_in((model, optimizer_state, server_state))):
-            return state, False, norm
-        clients = state.algorithm_state["clients"]
-        clients = clients | results.client_states if results.client_states else clients
-        new = dataclasses.replace(
-            state,
-            model=model,
-            optimizer_state=optimizer_state,
-            algorithm_state={"server": server_state, "clients": clients},
-        )
-        return new, is_finite, norm  # An optimizer may have stepped on its momentum alone.
+        delta = aggregator.combine(state.aggregator_state, updates) if results.finished else None
+        return delta, *aggregator.advance(state.aggregator_state, updates)
 
     def _non_finite_streak(self, state: ServerState, results: ClientResults, finite: bool) -> int:
         if finite and results.finished:

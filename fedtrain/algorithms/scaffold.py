@@ -2,11 +2,9 @@
 
 from typing import cast
 
-import numpy as np
-
 from fedtrain.algorithms.contract import Aggregate, ClientUpdate, Participant, traceable
 from fedtrain.algorithms.fedavg import FedAvg
-from fedtrain.core.arrays import zeroed_if
+from fedtrain.core.arrays import library_of, zeroed_if
 from fedtrain.core.state import Arrays
 
 
@@ -17,8 +15,9 @@ class Scaffold(FedAvg):
     needs_plain_sgd = True  # It infers gradients from the steps.
 
     def initialize(self, weights: Arrays) -> Arrays:
-        return [np.zeros_like(weight) for weight in weights]
+        return [library_of(weight).zeros_like(weight) for weight in weights]
 
+    @traceable
     def initial_client_state(self, weights: Arrays) -> Arrays:
         return self.initialize(weights)
 
@@ -35,6 +34,7 @@ class Scaffold(FedAvg):
         control = [c_i + step for c_i, step in zip(own, change, strict=True)]
         return ClientUpdate(training.delta, {"control_change": change}, control)
 
+    @traceable
     def server_update(self, state: Arrays, aggregate: Aggregate) -> tuple[Arrays, Arrays]:
         share = aggregate.num_finished / cast(int, aggregate.population_size)
         changes = aggregate.extras["control_change"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +12,14 @@ from fedtrain.algorithms.aggregators.chain import Chain, States
 from fedtrain.algorithms.contract import ClientUpdate, Participant, has_mark, only_trains, traceable
 from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.norms import checked_norm
-from fedtrain.core.arrays import all_finite, library_of
+from fedtrain.core.arrays import all_finite, is_numpy, library_of
+from fedtrain.core.device import HOST, Device, on_host
 from fedtrain.core.errors import UsageError
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays, ModelWeights
 from fedtrain.data.clients import Client
+
+STAGES = "aggregators"  # The purpose under which they draw from `client.rng`.
 
 
 class ClientReport(NamedTuple):
@@ -53,19 +57,19 @@ class ClientWork:
 
     @functools.cached_property
     def initial_client_state(self) -> Any:
-        return self.algorithm.initial_client_state(list(self.weights.trainable.values()))
+        return self.algorithm.initial_client_state(on_host([*self.weights.trainable.values()]))
 
     def run(self, client: Participant, client_state: Any) -> ClientReport:
         """Does one client's part: the algorithm's update, then the aggregator's stages."""
         name = type(self.algorithm).__name__
         update = self.algorithm.client_update(client, self.algorithm_state, client_state)
         self._check(update, name)
-        delta = conform(update.delta, self.weights, f"{name}.client_update")
+        delta = conform(update.delta, [*self.weights.trainable.values()], f"{name}.client_update")
         # Judged here, since a stage such as zeroing would hide an infinite update.
         norm, is_finite = (None, True) if self.aggregator.is_plain_mean else checked_norm(delta)
         is_finite &= all_finite(arrays_in(update.state))
         with np.errstate(over="ignore", invalid="ignore"):
-            rng_for = functools.partial(client.rng, "aggregators")
+            rng_for = functools.partial(client.rng, STAGES)
             delta, counts = self.aggregator.prepare(self.aggregator_state, delta, rng_for)
         prepared = ClientUpdate(delta, update.extras, update.state)
         return ClientReport(prepared, counts, is_finite, norm)
@@ -83,9 +87,8 @@ class ClientWork:
             raise refuse_extras(name, f"the {self.aggregator.combiner.name} aggregator")
 
 
-def conform(arrays: Arrays, model: ModelWeights, source: str) -> Arrays:
+def conform(arrays: Arrays, weights: Arrays, source: str) -> Arrays:
     """Returns the arrays in the weights' dtypes. NumPy would broadcast a wrong shape silently."""
-    weights = model.trainable.values()
     found, expected = [tuple(np.shape(array)) for array in arrays], [w.shape for w in weights]
     if found != expected:
         raise UsageError(
@@ -140,22 +143,30 @@ class ClientResults:
     # `loss`, the model's metrics and `num_examples`. Only the whole cohort's results have them.
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    # Where the weighted sums are added up, and where they, the deltas and the states may lie.
+    device: Device = HOST
+
     def add(self, other: "ClientResults") -> None:
         """Adds `other` in place. Its arrays are only read."""
         self.add_outcomes(other)
         self.total_weight += other.total_weight
-        _add_arrays(self.delta, other.delta)
+        _add_arrays(self.delta, other.delta, self.device)
         for name, arrays in other.extras.items():
-            _add_arrays(self.extras.setdefault(name, []), arrays)
-        for position, change in other.statistics.items():
-            self.statistics[position] = self.statistics.get(position, 0) + change
+            _add_arrays(self.extras.setdefault(name, []), arrays, self.device)
+        if other.statistics:
+            totals = [self.statistics[position] for position in other.statistics if self.statistics]
+            _add_arrays(totals, [*other.statistics.values()], self.device)
+            self.statistics = dict(zip(other.statistics, totals, strict=True))
         for name, count in other.counts.items():
             self.counts[name] = self.counts.get(name, 0.0) + float(count)
-        _add_arrays(self.metric_sums, other.metric_sums)
+        _add_arrays(self.metric_sums, other.metric_sums, HOST)
         self.num_examples += other.num_examples
         self.each_delta.update(other.each_delta)
         self.client_states.update(other.client_states)
         self.blank_example = self.blank_example or other.blank_example
+
+    def on_host(self) -> "ClientResults":
+        return self if self.device is HOST else dataclasses.replace(on_host(self), device=HOST)
 
     def add_outcomes(self, other: "ClientResults") -> None:
         """Adds what became of the other's clients, and none of its sums."""
@@ -193,27 +204,39 @@ class ClientResults:
 
     def non_trainable(self, sent: ModelWeights) -> dict[str, np.ndarray]:
         """Returns the moving statistics averaged, and the frozen weights as they were sent."""
-        weights = dict(sent.non_trainable)
-        for position, (name, old) in enumerate(sent.non_trainable.items()):
-            if position in self.statistics:
-                new = old + self.statistics[position] / np.float32(self.total_weight)
-                is_count = np.issubdtype(old.dtype, np.integer)
-                weights[name] = np.asarray(np.rint(new) if is_count else new, old.dtype)
-        return weights
+        weights = dict(enumerate(sent.non_trainable.values()))
+        weights |= moved_statistics(weights, self.statistics, self.total_weight)
+        return dict(zip(sent.non_trainable, weights.values(), strict=True))
 
 
-def _add_arrays(totals: Arrays, arrays: Arrays) -> None:
-    if not totals:
-        totals.extend(np.array(array) for array in arrays)
+def moved_statistics(sent: dict[int, Any], sums: dict[int, Any], weight: Any) -> dict[int, Any]:
+    """Returns moving statistics after their mean change. Counts stay whole numbers."""
+    moved = {}
+    for position, total in sums.items():
+        old = sent[position]
+        new = old + total / (np.float32(weight) if is_numpy(weight) else weight)
+        library, is_count = library_of(new), np.issubdtype(old.dtype, np.integer)
+        moved[position] = library.asarray(library.rint(new) if is_count else new, old.dtype)
+    return moved
+
+
+def _add_arrays(totals: Arrays, arrays: Arrays, device: Device) -> None:
+    if not totals:  # NumPy adds in place, so it needs a copy.
+        totals.extend(map(np.array, arrays) if device is HOST else arrays)
     elif arrays:
         # An overflow shows as a non-finite aggregate, which the server rejects.
         with np.errstate(over="ignore", invalid="ignore"):
-            for total, array in zip(totals, arrays, strict=True):
-                total += array
+            totals[:] = device.run(_added, totals, arrays)
+
+
+def _added(totals: Arrays, arrays: Arrays) -> Arrays:
+    return [operator.iadd(total, array) for total, array in zip(totals, arrays, strict=True)]
 
 
 class Engine(Protocol):
     """Runs clients. The results depend on the arguments alone, never on where they ran."""
+
+    uses_gpu: bool  # Whether its results may lie on one.
 
     def initial_weights(self) -> ModelWeights:
         """Returns the weights of the model as built from the run's seed."""

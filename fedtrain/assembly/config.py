@@ -172,6 +172,10 @@ class Config:
         for name in ("model", "algorithm"):
             if _without_place(values[name]) == _without_place(saved.get(name)):
                 on_change[name] = OnChange.FREE
+        if self.backend.backend == "jax":  # Its default is known only once the model is built.
+            values["clients_per_block"] = values["clients_per_block"] or saved.get(
+                "clients_per_block"
+            )
         before = with_later_defaults(saved)
         return {
             name: (_as_saved(value), on_change[name], before.get(name, _as_saved(value)))

@@ -1,7 +1,7 @@
 """From a method and its settings to a process on a backend and an engine."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import catalog
@@ -18,6 +18,7 @@ from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
+from fedtrain.data.clients import Client
 from fedtrain.engines.settings import EngineSettings
 from fedtrain.engines.threads import ThreadEngine
 from fedtrain.models import keras_optimizer
@@ -101,14 +102,27 @@ def client_setup(
     return ClientSetup(model_fn, local, optimizer, seed, computing.clients_per_block)
 
 
-def open_engine(backend: Backend, setup: ClientSetup, placing: EngineSettings) -> Engine:
-    """Returns the local or the Ray engine, which needs closing."""
+def open_engine(
+    backend: Backend,
+    setup: ClientSetup,
+    placing: EngineSettings,
+    upcoming: Callable[[int], Sequence[Client]] | None = None,
+    fixed_population: Sequence[Client] = (),
+) -> Engine:
+    """Returns the local or the Ray engine, which needs closing.
+
+    The last two are for `ThreadEngine` and `Trainer.hold`, and only save time.
+    """
     if placing.engine == "ray":
         from fedtrain.engines.ray.engine import RayEngine
 
         return RayEngine(backend, setup, placing.ray_address, placing.workers)
-    workers = placing.workers or share_of_cores(backend.kernel_threads or 1)
-    return ThreadEngine(backend.trainer(setup), workers)
+    trainer = backend.trainer(setup)
+    if fixed_population:
+        trainer.hold(fixed_population)
+    # While one thread waits for a GPU, another loads its next block.
+    default = 2 * trainer.num_gpus or share_of_cores(backend.kernel_threads or 1)
+    return ThreadEngine(trainer, placing.workers or default, upcoming)
 
 
 def federated_process(

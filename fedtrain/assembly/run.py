@@ -13,6 +13,7 @@ from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.compat import saved_models
 from fedtrain.compat.tff import support
 from fedtrain.core.arguments import arguments_of, plain
+from fedtrain.core.device import on_host
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, build, checked_keywords, options_of, takes_flags
 from fedtrain.loop import rounds
@@ -79,8 +80,9 @@ def run(
     if folder:
         prefix = reading.prefix_in_use(folder, settings.checkpoint_prefix)
         settings = dataclasses.replace(settings, checkpoint_prefix=prefix)
+    uses_gpu = isinstance(process, FederatedProcess) and process.engine.uses_gpu
     return rounds.run(
-        support.adapt(process),
+        process.on_device() if uses_gpu else support.adapt(process),
         client_datasets_fn,
         operator.index(total_rounds),
         folder,
@@ -94,6 +96,7 @@ def run(
         started_at=started_at,
         read_foreign=saved_models.read_checkpoint,
         changeable=_changeable_part(process),
+        as_numpy=on_host if uses_gpu else lambda state: state,
     )
 
 

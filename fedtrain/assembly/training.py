@@ -16,7 +16,7 @@ from fedtrain.algorithms import baselines
 from fedtrain.algorithms.catalog import as_algorithm, load_algorithm
 from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.assembly import own_flags, process
+from fedtrain.assembly import devices, own_flags, process
 from fedtrain.assembly.config import MODEL_FLAGS_GIVEN, Config
 from fedtrain.assembly.hooks import build_hooks
 from fedtrain.assembly.run import announced, is_own_algorithm, run
@@ -78,7 +78,10 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     model = build_model(model_fn, seed)
     if config.run.model not in catalog.BUILT_IN:
         settings["model_fingerprint"] = (layers_fingerprint(model), OnChange.NEEDS_NEW_RUN)
+    config = devices.with_block_width(config, backend, model, saved)
+    settings["clients_per_block"] = config.to_check(saved)["clients_per_block"]
     _log.info("%s", describe_settings(config, given, settings, model))
+    devices.announce(config, backend)
     hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or ())
     with contextlib.ExitStack() as stack:
         built, client_datasets_fn = _process(config, backend, data, model_fn, cohort_fn, stack)
@@ -186,7 +189,10 @@ def _process(
         )
         return tff_process, cohort_fn
     setup = process.client_setup(method, model_fn, seed, config.backend)
-    engine = stack.enter_context(contextlib.closing(process.open_engine(backend, setup, placing)))
+    engine = process.open_engine(
+        backend, setup, placing, *devices.foresight(config, data, cohort_fn)
+    )
+    stack.callback(engine.close)
     if config.run.baseline == "none":
         built = process.federated_process(engine, method, seed, len(data.train))
     else:

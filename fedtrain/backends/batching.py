@@ -25,9 +25,13 @@ MOST_PADDING_BYTES = 32 << 20
 
 def rows_of_padding(examples: Any) -> int:
     """Returns how many rows like these may be spent on padding: a power of two, at least 1."""
+    return 1 << (max(MOST_PADDING_BYTES // bytes_a_row(examples), 1).bit_length() - 1)
+
+
+def bytes_a_row(examples: Any) -> int:
     sizes: list[int] = []
-    map_examples(lambda array: sizes.append(array.itemsize * math.prod(array.shape[1:])), examples)
-    return 1 << (max(MOST_PADDING_BYTES // max(sum(sizes), 1), 1).bit_length() - 1)
+    map_examples(lambda a: sizes.append(a.dtype.itemsize * math.prod(a.shape[1:])), examples)
+    return max(sum(sizes), 1)
 
 
 def padded_rows(examples: Any, rows: int, wanted: int) -> int:

@@ -1,6 +1,6 @@
 """What a backend provides. `catalog.start` returns one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -23,10 +23,14 @@ class Forward(NamedTuple):
 class Scorer(Protocol):
     """Scores batches with the weights that its model's variables hold."""
 
+    batch_size: int  # The largest that it takes.
     metric_names: list[str]
     empty_state: list[Any]  # Of the metrics.
     mixes_clients: bool  # Whether a batch may hold several clients' examples.
     draws_random_numbers: bool  # If not, threads may call `forward` at once.
+
+    def hold(self, batch: Batch) -> Batch | None:
+        """Returns the batch with its inputs on a GPU, to be scored again, if there is room."""
 
     def forward(self, batch: Batch) -> Forward: ...
 
@@ -42,7 +46,7 @@ class Scorer(Protocol):
 class ScoringSetup(NamedTuple):
     model: Any  # A private copy, compiled with its loss and metrics.
     sample: Batch  # It gives the shapes.
-    batch_size: int  # The largest that will come.
+    batch_size: int  # What suits a CPU.
     ignores_padding: bool  # Whether targets of 0 are padding.
     seed_generator: Any  # For layers that draw without a seed.
 
@@ -53,12 +57,16 @@ class Backend(Protocol):
     name: str
     kernel_threads: int  # 0 where the framework was started by someone else, who did not say.
     variables: Mapping[str, str]  # Of the environment, which another machine needs to match this.
+    gpus: Sequence[str]  # The names of those that it computes on.
 
     def describe(self) -> dict[str, str]:
         """Returns the versions, processor and kernel settings that the same bits depend on."""
 
     def describe_step(self, model: Any, batch_size: int) -> dict[str, str]:
         """Returns the choices made for this model's training step that can change its rounding."""
+
+    def default_clients_per_block(self, model: Any, batch_size: int) -> int | None:
+        """Returns None if it does not trace blocks."""
 
     def trainer(self, setup: ClientSetup) -> Trainer: ...
 

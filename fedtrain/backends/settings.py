@@ -17,7 +17,7 @@ class BackendSettings:
     clients_per_block: int | None = setting(
         None,
         "With --backend=jax, the clients that train together in one traced program. It can "
-        "change the rounding. Default: 1.",
+        "change the rounding. Default: 1 on a CPU, and on a GPU up to 200, by the model's size.",
         minimum=1,
         added_later=True,
     )
@@ -30,5 +30,5 @@ class BackendSettings:
 
     def __post_init__(self) -> None:
         # Not refused on TensorFlow, so that a sweep or a resumed run can change the backend alone.
-        width = self.clients_per_block or 1 if self.backend == "jax" else None
-        object.__setattr__(self, "clients_per_block", width)
+        if self.backend != "jax":
+            object.__setattr__(self, "clients_per_block", None)

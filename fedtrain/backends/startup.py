@@ -8,12 +8,12 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fedtrain import __version__
-from fedtrain.core import caller
+from fedtrain.core import caller, machine
 
 # Names from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -48,6 +48,13 @@ def show_errors_only(logger: logging.Logger) -> None:
 def versions(**framework: str) -> dict[str, str]:
     keras = sys.modules["keras"].__version__
     return {"fedtrain": __version__, **framework, "keras": keras, "numpy": np.__version__}
+
+
+def hardware(gpus: Sequence[str]) -> dict[str, str]:
+    """The number of GPUs is left out, since it changes no bit."""
+    if gpus:
+        return {"device": "GPU", "processor": " and ".join(sorted(set(gpus)))}
+    return {"device": "CPU", "processor": machine.processor_name()}
 
 
 def keep_freed_memory() -> None:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from fedtrain.backends.client import (
     Unsummed,
     client_rng,
 )
+from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
@@ -38,8 +39,16 @@ class ClientSetup:
     clients_per_block: int | None = None  # For a backend that traces blocks.
 
 
+class LoadedBlock(NamedTuple):
+    usable: list[ClientBatches]
+    empty: list[str]  # The ids of clients with nothing to train on.
+    prepared: Any = None  # Whatever else the backend has made ready.
+
+
 class Trainer(abc.ABC):
     """Keeps one model and its compiled code between rounds. Threads may share it."""
+
+    num_gpus = 0  # That it deals blocks to, and keeps results on.
 
     def __init__(self, setup: ClientSetup, initial_weights: ModelWeights) -> None:
         if not initial_weights.trainable:
@@ -78,28 +87,43 @@ class Trainer(abc.ABC):
         """Returns the cohort's blocks, which may depend on it and on recorded settings alone."""
         return blocks_by_examples(cohort)
 
-    def run_block(
-        self, work: ClientWork, block: Sequence[Client], states: Mapping[str, Any]
-    ) -> ClientResults:
-        """Runs the clients, each with its state in `states` if it has one, and sums them."""
-        results, usable = ClientResults(), []
+    def device_for(self, work: ClientWork) -> Device:
+        """Returns where the results of such work lie."""
+        return HOST
+
+    def hold(self, population: Sequence[Client]) -> None:  # noqa: B027
+        """Promises that all cohorts come from these clients, who always load the same examples."""
+
+    def load_block(self, work: ClientWork, block: Sequence[Client], place: int = 0) -> LoadedBlock:
+        """Does what needs no weights, so that it can be done while other clients train.
+
+        `place` is the block's among those of its round.
+        """
+        loaded = LoadedBlock([], [])
         for client in block:
             batches = client.num_examples and ClientBatches.of(
                 client, self.setup.local, self.setup.seed, work.round_num
             )
             if batches and batches.weight(work.weighting):
-                usable.append(batches)
+                loaded.usable.append(batches)
             else:
-                results.empty.append(client.id)
-        for part in self.run_clients(work, usable, states):
+                loaded.empty.append(client.id)
+        return loaded
+
+    def run_block(
+        self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
+    ) -> ClientResults:
+        """Runs the clients, each with its state in `states` if it has one, and sums them."""
+        results = ClientResults(empty=list(block.empty), device=self.device_for(work))
+        for part in self.run_clients(work, block, states):
             results.add(part)
         return results
 
     def run_clients(
-        self, work: ClientWork, clients: Sequence[ClientBatches], states: Mapping[str, Any]
+        self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
     ) -> Iterator[ClientResults]:
         """Yields the results of clients that have examples. A backend may know a faster way."""
-        for batches in clients:
+        for batches in block.usable:
             client = LocalClient(
                 work,
                 batches.client_id,

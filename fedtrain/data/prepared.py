@@ -92,6 +92,13 @@ class OnDemandClient:
         return np.zeros((0, *shape), dtype), y
 
 
+def is_fixed(client: Client) -> bool:
+    """Whether a client loads the same examples each time. A user's own may not."""
+    if isinstance(client, OnDemandClient):
+        return not client.preprocessing.finishing.distorts
+    return isinstance(client, CompactClient) and not client.finishing.distorts
+
+
 @dataclasses.dataclass(frozen=True)
 class Grouped:
     """Records sorted by client. Those of `ids[i]` end just before position `ends[i]`."""

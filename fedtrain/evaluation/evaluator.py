@@ -51,9 +51,25 @@ class Evaluator:
         self._seed_states = [(variable, variable.numpy()) for variable in seed_states]
         self._batch_size = _batch_size(self._model, task)
         self._scorer: Scorer | None = None
+        # By the id of a sequence of clients, which is kept too so that its id stays its own.
+        self._held: dict[int, tuple[Sequence[Client], list[Batch]]] = {}
         # Kernels of several threads already use the cores.
-        self._threads = workers or usable_cores() if backend.kernel_threads == 1 else 1
+        is_one_core = backend.kernel_threads == 1 and not backend.gpus
+        self._threads = workers or usable_cores() if is_one_core else 1
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "fedtrain-evaluation")
+
+    def hold(self, clients: Sequence[Client]) -> None:
+        """Says that this very sequence will be scored again, so that a GPU may keep its inputs."""
+        if id(clients) in self._held or not self._backend.gpus:
+            return
+        held: list[Batch] = []
+        self._held[id(clients)] = clients, held
+        if scorer := self._scorer_for(clients):
+            for batch in map(scorer.hold, _batches(scorer, clients)):
+                if batch is None:
+                    held.clear()
+                    break
+                held.append(batch)
 
     def evaluate(self, weights: ModelWeights, clients: Sequence[Client]) -> Scores:
         return self.evaluate_groups([(weights, clients)])
@@ -90,21 +106,23 @@ class Evaluator:
         for variable, value in self._seed_states:
             variable.assign(value)
 
-    def _forward_all(
-        self, weights: ModelWeights, clients: Sequence[Client]
-    ) -> Iterator[tuple[Scorer, Batch, Forward]]:
-        """Yields the batches in order, while threads work a few batches ahead."""
-        if self._scorer is None:
-            sample = next(pack(clients, 1), None)
-            if sample is None:
-                return
+    def _scorer_for(self, clients: Sequence[Client]) -> Scorer | None:
+        """Returns None until some client has an example to take the shapes from."""
+        if self._scorer is None and (sample := next(pack(clients, 1), None)):
             is_text = self._task.kind == "next_token"
             self._scorer = self._backend.scorer(
                 ScoringSetup(self._model, sample, self._batch_size, is_text, self._seed_generator)
             )
-        scorer = self._scorer
+        return self._scorer
+
+    def _forward_all(
+        self, weights: ModelWeights, clients: Sequence[Client]
+    ) -> Iterator[tuple[Scorer, Batch, Forward]]:
+        """Yields the batches in order, while threads work a few batches ahead."""
+        if (scorer := self._scorer_for(clients)) is None:
+            return
         self._load(weights)
-        batches = pack(clients, self._batch_size, mix_clients=scorer.mixes_clients)
+        batches = self._held.get(id(clients), (clients, []))[1] or _batches(scorer, clients)
         if self._threads == 1 or scorer.draws_random_numbers:
             yield from ((scorer, batch, scorer.forward(batch)) for batch in batches)
             return
@@ -114,6 +132,10 @@ class Evaluator:
             batch, future = ahead.popleft()
             ahead.extend(itertools.islice(started, 1))
             yield scorer, batch, future.result()
+
+
+def _batches(scorer: Scorer, clients: Sequence[Client]) -> Iterable[Batch]:
+    return pack(clients, scorer.batch_size, mix_clients=scorer.mixes_clients)
 
 
 def _batch_size(model: Any, task: Task) -> int:

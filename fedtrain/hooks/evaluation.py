@@ -95,6 +95,7 @@ class Evaluation(Scheduled):
 
     def _score(self, state: Any, clients: Sequence[Client]) -> Scores:
         if not self.clients_are_alone:
+            self._evaluator.hold(clients)
             return self._evaluator.evaluate(state.model, clients)
         if has_pooled_test_set(dataclasses.replace(self.data, test=clients)):
             x, y = clients[0].load()

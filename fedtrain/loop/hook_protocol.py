@@ -128,7 +128,8 @@ class Scheduled:
 class Hooks:
     """A run's hooks, in order. They are closed at the end of the `with` block."""
 
-    def __init__(self, hooks: Iterable[Hook]) -> None:
+    def __init__(self, hooks: Iterable[Hook], as_numpy: Callable[[Any], Any]) -> None:
+        """`as_numpy` fetches a state, for users' hooks. Ours take a GPU's arrays too."""
         if callable(hooks):
             raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")
         given = list(hooks)
@@ -141,6 +142,7 @@ class Hooks:
         hook_names.check_names(given)
         self._identities = [hook_names.identify(hook) for hook in given]
         self._hooks: dict[str, Any] = self._named(given, {})
+        self._as_numpy = as_numpy
         self._saved_results: dict[str, Any] = {}
         self._run: RunInfo | None = None
         self._warned_of: set[str] = set()
@@ -204,10 +206,12 @@ class Hooks:
 
     def call(self, state: Any, metrics: RoundMetrics, only_repeatable: bool = False) -> bool:
         """Calls the hooks, adds what they return to `metrics`, and returns whether to stop."""
-        stop, round_num = False, metrics.round_num
+        stop, round_num, is_fetched = False, metrics.round_num, False
         for name, hook in self._hooks.items():
             if only_repeatable and not getattr(hook, "is_repeatable", False):
                 continue
+            if not is_fetched and not type(hook).__module__.startswith("fedtrain."):
+                state, is_fetched = self._as_numpy(state), True
             returned = _call(name, f"in round {round_num}", hook, state, metrics, round_num)
             if returned is STOP:
                 _logger.info("The hook %s stopped the run at round %d.", name, round_num)

@@ -40,12 +40,13 @@ def run(
     started_at: float | None,
     read_foreign: ForeignReader,
     changeable: Changeable,
+    as_numpy: Callable[[Any], Any],
 ) -> Any:
     """Does the work of `fedtrain.run`, which describes the arguments."""
     with contextlib.ExitStack() as stack:
         preemption = Preemption(folder is not None, settings.max_wall_secs, started_at)
         stack.enter_context(preemption)
-        hook_list = stack.enter_context(Hooks(hooks))
+        hook_list = stack.enter_context(Hooks(hooks, as_numpy))
         with preemption.interruptible():
             saver = (
                 stack.enter_context(Checkpointer(folder, settings, read_foreign))
@@ -63,7 +64,7 @@ def run(
         job.run_rounds(views, changeable)
         for view in views:
             view.finish(job.latest)
-        return job.latest.state
+        return as_numpy(job.latest.state)
 
 
 @dataclasses.dataclass

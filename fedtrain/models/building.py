@@ -1,10 +1,11 @@
 """Builds a model from a seed, and names its weights. Works on Keras 2 and Keras 3."""
 
 import collections
+import contextlib
 import random
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,27 @@ def call_seeded(model_fn: Callable[[], Any], seed: int) -> Any:
     """Seeds the generators that initializers draw from, then builds a model of any kind."""
     import keras
 
-    with KERAS_LOCK, initial_weights.as_on_tensorflow():
+    with KERAS_LOCK, initial_weights.as_on_tensorflow(), _off_the_gpu():
         keep_callers_generators()
         keep_callers_keras_state()
         keras_internals.restart_automatic_names()
         keras.utils.set_random_seed(derive_seed(seed, purpose="initial weights") % 2**32)
         return model_fn()
+
+
+@contextlib.contextmanager
+def _off_the_gpu() -> Iterator[None]:
+    """On JAX, programs are given their weights, so a model's own would only fill the card.
+
+    Each operation of building would also be compiled for it, which takes seconds in all.
+    """
+    import keras
+
+    with contextlib.ExitStack() as stack:
+        if keras.backend.backend() == "jax":
+            with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+                stack.enter_context(keras.device("cpu:0"))
+        yield
 
 
 def keep_callers_generators() -> None:

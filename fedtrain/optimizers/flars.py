@@ -1,11 +1,11 @@
 """FLARS: the federated form of LARS (You, Gitman and Ginsburg, 2017, arXiv 1708.03888)."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fedtrain.core.arrays import all_finite, l2_norm
+from fedtrain.core.arrays import all_finite, l2_norm, library_of, scalar, zeroed_if
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
 from fedtrain.optimizers.rules import Optimizer
@@ -65,14 +65,13 @@ class FLARS(Optimizer):
         if gradient_norms is None:
             gradient_norms = np.array([l2_norm([gradient]) for gradient in gradients])
         # A NaN norm fails every comparison, and would pass for the fallback ratio of 1.
-        if not all_finite([gradient_norms, *gradients]):
-            gradients = [np.zeros_like(gradient) for gradient in gradients]
+        gradients = zeroed_if(all_finite([gradient_norms, *gradients]) ^ True, gradients)
 
         accumulators, stepped = [], []
         for previous, weight, gradient, gradient_norm in zip(
             state["accumulator"], weights, gradients, gradient_norms, strict=True
         ):
-            step = gradient * (-learning_rate * self._ratio(weight, float(gradient_norm)))
+            step = gradient * (-learning_rate * self._ratio(weight, scalar(gradient_norm)))
             accumulator = previous * self.momentum + step
             accumulators.append(accumulator)
             stepped.append(
@@ -80,8 +79,8 @@ class FLARS(Optimizer):
             )
         return {"accumulator": accumulators}, stepped
 
-    def _ratio(self, weight: np.ndarray, gradient_norm: float) -> float:
-        weight_norm = l2_norm([weight])
-        if weight_norm > 0 and gradient_norm > 0:
-            return min(self.eeta * weight_norm / (gradient_norm + self.epsilon), self.max_ratio)
-        return min(1.0, self.max_ratio)
+    def _ratio(self, weight: Any, gradient_norm: Any) -> Any:
+        weight_norm, library = l2_norm([weight]), library_of(weight)
+        has_both = (weight_norm > 0) & (gradient_norm > 0)
+        ratio = self.eeta * weight_norm / library.where(has_both, gradient_norm + self.epsilon, 1.0)
+        return scalar(library.minimum(library.where(has_both, ratio, 1.0), self.max_ratio))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays, ModelWeights
 
@@ -20,6 +21,7 @@ class Updates:
     counts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Summed from `prepare`.
     population_size: int | None = None
     seed: int = 0  # For this link in this round.
+    device: Device = HOST  # The arrays may lie there, so compute with them through its `run`.
 
 
 class Stage:
@@ -79,7 +81,11 @@ class Mean(Combiner):
     is_weighted_mean = True
 
     def combine(self, state: Any, updates: Updates) -> Arrays:
-        return [total / updates.total_weight for total in updates.weighted_sum]
+        return updates.device.run(_divided, updates.weighted_sum, updates.total_weight)
+
+
+def _divided(totals: Arrays, weight: Any) -> Arrays:
+    return [total / weight for total in totals]
 
 
 def require_population(size: int | None, needed_by: str) -> int:

@@ -7,10 +7,12 @@ Median and trimmed mean: Yin et al., 2018, arXiv 1803.01498. Krum: Blanchard et 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from fedtrain.algorithms.aggregators.base import Combiner, Updates
+from fedtrain.core.arrays import library_of
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
@@ -30,7 +32,7 @@ class Median(_Robust):
     name = "median"
 
     def combine(self, state: None, updates: Updates) -> Arrays:
-        return _trimmed_mean(updates.each, (len(updates.each) - 1) // 2)
+        return updates.device.run(_trimmed_mean, updates.each, trimmed=(len(updates.each) - 1) // 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,8 @@ class TrimmedMean(_Withstanding):
 
     def combine(self, state: None, updates: Updates) -> Arrays:
         count = len(updates.each)
-        return _trimmed_mean(updates.each, min(math.ceil(self._share_of(count)), (count - 1) // 2))
+        trimmed = min(math.ceil(self._share_of(count)), (count - 1) // 2)
+        return updates.device.run(_trimmed_mean, updates.each, trimmed=trimmed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +90,11 @@ class Krum(_Withstanding):
 
     def combine(self, state: None, updates: Updates) -> Arrays:
         honest = len(updates.each) - self._attackers(len(updates.each))
-        # The first column is each update's distance to itself.
-        nearest = np.sort(_squared_distances(updates.each), axis=1)[:, 1 : honest - 1]
+        distances = np.asarray(updates.device.run(_squared_distances, updates.each), np.float64)
+        nearest = np.sort(distances, axis=1)[:, 1 : honest - 1]  # The first is to itself.
         ranking = np.argsort(nearest.sum(axis=1), kind="stable")
         best = [updates.each[i] for i in ranking[: min(self.selected, honest)]]
-        return [sum(arrays[1:], arrays[0]) / len(best) for arrays in zip(*best, strict=True)]
+        return updates.device.run(_mean, best)
 
     def _attackers(self, count: int) -> int:
         """The paper's f: the share rounded up, or as many as so few clients can withstand."""
@@ -107,7 +110,14 @@ def _blocks(arrays: Sequence[np.ndarray]) -> Iterator[tuple[slice, np.ndarray]]:
         yield span, np.stack([row[span] for row in rows])
 
 
+def _mean(updates: Sequence[Arrays]) -> Arrays:
+    return [sum(arrays[1:], arrays[0]) / len(updates) for arrays in zip(*updates, strict=True)]
+
+
 def _trimmed_mean(updates: Sequence[Arrays], trimmed: int) -> Arrays:
+    if (library := library_of(updates[0][0])) is not np:
+        ordered = (library.sort(library.stack(same, -1)) for same in zip(*updates, strict=True))
+        return [values[..., trimmed : len(updates) - trimmed].mean(-1) for values in ordered]
     means = []
     for arrays in zip(*updates, strict=True):
         mean = np.empty(arrays[0].size, arrays[0].dtype)
@@ -129,8 +139,11 @@ def _sort_columns(block: np.ndarray) -> None:
         upper[...] = smaller
 
 
-def _squared_distances(updates: Sequence[Arrays]) -> np.ndarray:
+def _squared_distances(updates: Sequence[Arrays]) -> Any:
     # A Gram matrix would be quicker, but it needs BLAS and cancels badly for close updates.
+    if (library := library_of(updates[0][0])) is not np:  # Its compiler stores no difference.
+        stacks = (library.stack([a.ravel() for a in same]) for same in zip(*updates, strict=True))
+        return sum(library.square(rows[:, None] - rows).sum(-1) for rows in stacks)
     distances = np.zeros((len(updates), len(updates)))
     for arrays in zip(*updates, strict=True):
         for _, block in _blocks(arrays):

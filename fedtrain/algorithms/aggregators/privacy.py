@@ -15,7 +15,7 @@ from fedtrain.algorithms.aggregators.base import Combiner, Updates, require_popu
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
-from fedtrain.core.randomness import derive_rng
+from fedtrain.core.randomness import derive_rng, derive_seed
 from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays, ModelWeights
 
@@ -96,15 +96,11 @@ class PrivateMean(Combiner):
         if multiplier and self.fixed_clip is None:
             # The votes use up part of the multiplier, so the updates need more noise.
             multiplier = (multiplier**-2 - (2 * self._vote_deviation(updates)) ** -2) ** -0.5
-        rng = derive_rng(updates.seed, purpose="updates")
-        means = []
-        for total in updates.weighted_sum:
-            mean = rng.standard_normal(total.shape, dtype=np.float32)
-            mean *= multiplier * self._clip(state)
-            mean += total
-            mean /= updates.num_sampled
-            means.append(mean)
-        return means
+        rng = updates.device.rng(derive_seed(updates.seed, purpose="updates"))
+        deviation = multiplier * self._clip(state)
+        return updates.device.run(
+            _noisy_mean, updates.weighted_sum, updates.num_sampled, deviation, rng
+        )
 
     def advance(
         self, state: dict[str, Any], updates: Updates
@@ -133,6 +129,17 @@ class PrivateMean(Combiner):
     def _noisy_share_unclipped(self, updates: Updates) -> float:
         noise = derive_rng(updates.seed, purpose="votes").normal(0, self._vote_deviation(updates))
         return min(max((updates.counts.get("vote", 0) + noise) / updates.num_sampled + 0.5, 0), 1)
+
+
+def _noisy_mean(totals: Arrays, count: Any, deviation: Any, rng: Any) -> Arrays:
+    means = []
+    for total in totals:
+        mean = rng.standard_normal(total.shape, dtype=np.float32)
+        mean *= deviation
+        mean += total
+        mean /= count
+        means.append(mean)
+    return means
 
 
 @functools.cache

@@ -26,6 +26,9 @@ class Draws:
         self._purposes: list[tuple[str, ...]] = []
         self._draws: list[Draw] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._draws)
+
     def recording_rng(self, *purposes: str) -> Any:
         """Returns a generator that notes its calls, and gives numbers of the right shape."""
         self._purposes.append(purposes)

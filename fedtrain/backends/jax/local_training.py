@@ -13,9 +13,9 @@ from fedtrain.backends.batching import ClientBatches, padded_rows
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.jax.programs import round_up
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
-from fedtrain.data.clients import map_examples, take_rows
+from fedtrain.data.clients import Examples, take_rows
 
-_SMALL_BYTES = 2**18  # Padding a client up to this costs less than compiling another shape.
+_SMALL_TABLE = 2**16  # Padding `Schedule.rows` up to this costs less than compiling another shape.
 
 
 class BatchSizes(NamedTuple):
@@ -37,11 +37,10 @@ class BatchSizes(NamedTuple):
         return cls(padded_rows(client.examples, largest, wanted), are_padded=True)
 
 
-class ClientData(NamedTuple):
-    """Clients' examples and steps, padded to one shape and stacked along a first axis."""
+class Schedule(NamedTuple):
+    """Clients' steps, padded to one shape and stacked along a first axis."""
 
-    examples: Any
-    rows: Any  # For each step, the examples of its batch. Padding repeats the last.
+    rows: Any  # For each step, its batch among the block's examples. Padding repeats the last row.
     sizes: Any  # For each step, the true size of its batch.
     num_leading_steps: Any  # Those that take the code of `BatchSizes.first`.
     num_steps: Any
@@ -49,53 +48,37 @@ class ClientData(NamedTuple):
     dropout_key: Any
 
     @classmethod
-    def of(cls, clients: Sequence[ClientBatches], sizes: BatchSizes, count: int) -> "ClientData":
-        """Any places past `clients`, up to `count`, are for clients that take no step."""
-        row_bytes = sum(array[:1].nbytes for array in jax.tree.leaves(clients[0].examples))
-        most_rows = max(len(client.examples[1]) for client in clients)
-        capacity = round_up(most_rows, _SMALL_BYTES // max(row_bytes, 64))
-        capacity = padded_rows(clients[0].examples, most_rows, capacity)
-        # The number of steps follows the capacity, so that the two give few shapes between them.
-        most_steps = max(len(client.sizes) for client in clients)
-        epochs = max(-(-len(client.order) // len(client.examples[1])) for client in clients)
-        steps = max(-(-capacity * round_up(epochs) // sizes.first), 1)
-        steps = steps if most_steps <= steps else round_up(most_steps)
-        width = max((sizes.first, *sizes.later))
+    def of(cls, clients: Sequence[ClientBatches], sizes: BatchSizes, count: int) -> "Schedule":
+        """The examples lie end to end. Places past `clients`, up to `count`, take no step."""
+        width, num_steps = max((sizes.first, *sizes.later)), [len(c.sizes) for c in clients]
+        steps = round_up(max(num_steps), min(_SMALL_TABLE // count, _SMALL_TABLE // 4) // width)
+        shapes = (steps, width), (steps,), (), (), (), (2,)
+        new, used = cls(*(np.zeros((count, *s), np.int32) for s in shapes)), slice(len(clients))
+        new.num_steps[used], new.num_leading_steps[used] = num_steps, num_steps
+        new.num_examples[used] = [len(client.order) for client in clients]
+        new.dropout_key[used] = [client.dropout_key for client in clients]
+        if not sizes.are_padded:
+            leading = (itertools.takewhile(sizes.first.__eq__, client.sizes) for client in clients)
+            new.num_leading_steps[used] = [len([*each]) for each in leading]
 
-        def stack(*arrays: np.ndarray) -> np.ndarray:
-            stacked = np.zeros((count, capacity, *arrays[0].shape[1:]), arrays[0].dtype)
-            for place, array in zip(stacked, arrays, strict=False):
-                place[: len(array)] = array
-            return stacked
-
-        data = cls(
-            map_examples(stack, *(client.examples for client in clients)),
-            *(
-                np.zeros((count, *shape), np.int32)
-                for shape in [(steps, width), (steps,), (), (), (), (2,)]
-            ),
-        )
-        for place, client in enumerate(clients):
-            ends, num_steps = np.cumsum(client.sizes)[:, None], len(client.sizes)
-            starts = ends - np.array(client.sizes)[:, None]
-            data.rows[place, :num_steps] = client.order[
-                np.minimum(starts + np.arange(width), ends - 1)
-            ]
-            data.sizes[place, :num_steps] = client.sizes
-            leading = len([*itertools.takewhile(sizes.first.__eq__, client.sizes)])
-            data.num_leading_steps[place] = num_steps if sizes.are_padded else leading
-            data.num_steps[place], data.num_examples[place] = num_steps, len(client.order)
-            data.dropout_key[place] = client.dropout_key
-        return data
+        # All of the block's steps at once, since a round may have thousands of small clients.
+        is_taken = np.arange(steps) < new.num_steps[:, None]
+        new.sizes[is_taken] = taken = np.array([n for client in clients for n in client.sizes])
+        firsts = np.cumsum([0, *(len(client.examples[1]) for client in clients[:-1])])
+        order = np.concatenate([client.order for client in clients])
+        order += np.repeat(firsts, new.num_examples[used])
+        ends = taken.cumsum()[:, None]
+        new.rows[is_taken] = order[np.minimum(ends - taken[:, None] + np.arange(width), ends - 1)]
+        return new
 
 
 def run_pass(
-    steps: LocalSteps, sizes: BatchSizes, message: ServerMessage, data: ClientData
+    steps: LocalSteps, sizes: BatchSizes, message: ServerMessage, examples: Examples, data: Schedule
 ) -> TrainingTotals:
     """`data` is one client's. Its numbers of steps are values, so uneven clients share the code."""
 
     def step(size: int, index: Any, local: LocalState) -> LocalState:
-        batch = take_rows(data.examples, data.rows[index, :size])
+        batch = take_rows(examples, data.rows[index, :size])
         new = steps.step(message, local, batch, data.sizes[index] if sizes.are_padded else None)
         return jax.tree.map(lambda value, old: jnp.asarray(value, old.dtype), new, local)
 

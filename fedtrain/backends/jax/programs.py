@@ -8,30 +8,50 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedtrain.backends.jax import memory
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.models.building import KERAS_LOCK
+
+# Left to itself, XLA picks a GPU's kernels by a stopwatch, and adds some sums in any order.
+GPU_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 
 
 class Programs:
     """Like `jax.jit`, but it traces under Keras's lock, so any thread may call it."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Any = None) -> None:
+        self.device = device or jax.local_devices()[0]
         self._compiled: dict[Hashable, Any] = {}
 
-    def run(self, key: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Returns NumPy arrays. `key` stands for the function and all that it closes over."""
+    def run(self, key: Hashable, function: Callable[..., Any], *arguments: Any, **jit: Any) -> Any:
+        """Returns the device's arrays. `key` stands for the function and all that it holds."""
         key = key, signature_of(arguments)
         if key not in self._compiled:
-            with KERAS_LOCK:
+            with KERAS_LOCK, jax.default_device(self.device):
                 if key not in self._compiled:
-                    self._compiled[key] = jax.jit(function).lower(*arguments).compile()
-        return jax.tree.map(np.asarray, self._compiled[key](*arguments))
+                    self._compiled[key] = self._compile(jax.jit(function, **jit), arguments)
+        return self._compiled[key](*arguments)
+
+    def _compile(self, jitted: Any, arguments: tuple[Any, ...]) -> Any:
+        # From shapes alone, so that arrays from a checkpoint give the program that others do.
+        here = jax.sharding.SingleDeviceSharding(self.device)
+
+        def shape_of(value: Any) -> Any:
+            is_number = not hasattr(value, "dtype")
+            dtype = jax.dtypes.result_type(value)
+            return jax.ShapeDtypeStruct(np.shape(value), dtype, sharding=here, weak_type=is_number)
+
+        lowered = jitted.lower(*jax.tree.map(shape_of, arguments))
+        compiled = lowered.compile(GPU_OPTIONS if self.device.platform == "gpu" else None)
+        memory.check_room(compiled, self.device)
+        return compiled
 
 
 def signature_of(nest: Any) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(nest)
-    return structure, tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+    kinds = [(a.shape, a.dtype) if hasattr(a, "dtype") else type(a) for a in leaves]
+    return structure, tuple(kinds)
 
 
 def round_up(size: int, smallest: int = 1) -> int:

@@ -1,7 +1,11 @@
 """Scores batches with JAX: a program for the model, and small ones for each client's piece."""
 
+import collections
+import dataclasses
 import functools
 import itertools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,78 +13,145 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedtrain.backends import metric_values
-from fedtrain.backends.batching import Batch, padded_rows
-from fedtrain.backends.jax import logits
+from fedtrain.backends.batching import Batch, bytes_a_row, padded_rows
+from fedtrain.backends.jax import kernels, logits, memory, widths
 from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
 from fedtrain.backends.jax.programs import Programs, round_up
 from fedtrain.backends.protocol import Forward, ScoringSetup
 from fedtrain.backends.pure_model import ModelState
+from fedtrain.core.device import on_host
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import take_rows
+from fedtrain.data.clients import count_rows, map_examples, take_rows
 from fedtrain.models import keras_internals, padding
 from fedtrain.models.building import KERAS_LOCK, has_input_penalty
 
 _FEWEST_ROWS = 32  # Padding up to this costs less than compiling another shape.
+_SMALL_PIECE = 128  # On a GPU, pieces of up to so many rows are scored together.
+_SHARE_FOR_DATA = 0.35  # Of a card's memory, with the training data.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """The first rows of an array that may be padded, and stays on its device until it is read."""
+
+    padded: Any
+    size: int
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.padded, dtype)[: self.size]
 
 
 class JaxScorer:
     """A `Scorer`. Rows are padded to a few sizes where that is known to change nothing."""
 
-    def __init__(self, setup: ScoringSetup) -> None:
-        self._setup, self._programs = setup, Programs()
+    def __init__(self, setup: ScoringSetup, on_gpu: bool) -> None:
+        self._setup, self._programs, self._on_gpu = setup, Programs(), on_gpu
         sample = setup.sample.x, setup.sample.y
+        kernels.avoid_cudnn(setup.model)
         with KERAS_LOCK:
             self._model = JaxModel(setup.model, sample, setup.seed_generator)
             jax.eval_shape(self._trace_forward, *self._variables(), *sample)
             self.empty_state = [np.zeros(v.shape, v.dtype) for v in self._model.state.metrics]
             jax.eval_shape(self._trace_results, self.empty_state)
+        self._pads_batches = self._model.pads_layers and self.mixes_clients
+        self.batch_size = setup.batch_size
+        if on_gpu and self._pads_batches:
+            self.batch_size = widths.evaluation_batch_size(setup.model, setup.batch_size)
 
+    @memory.explained()
+    def hold(self, batch: Batch) -> Batch | None:
+        x, device = self._padded(batch, batch.x), self._programs.device
+        if not memory.has_room_to_keep(device, count_rows(x) * bytes_a_row(x), _SHARE_FOR_DATA):
+            return None
+        return dataclasses.replace(batch, x=jax.block_until_ready(jax.device_put(x, device)))
+
+    @memory.explained()
     def forward(self, batch: Batch) -> Forward:
-        examples, size = (batch.x, batch.y), len(batch.y)
-        if self._model.pads_layers and self.mixes_clients:
-            examples = self._padded(examples, size)
+        x, y = self._padded(batch, batch.x), self._padded(batch, batch.y)
         outputs, own_logits, mask, loss, penalty, seeds = self._programs.run(
-            "forward", self._trace_forward, *self._variables(), *examples
+            "forward", self._trace_forward, *self._variables(), x, y
         )
         if self.draws_random_numbers:
             for variable, value in zip(self._model.state.seeds, seeds, strict=True):
                 variable.assign(value)
-        outputs, own_logits, mask = take_rows((outputs, own_logits, mask), slice(size))
         if self.mixes_clients:
-            pieces = self._pieces((batch.y, outputs, own_logits, mask), batch.bounds)
-            loss = [self._programs.run("loss", self._trace_loss, *piece) for piece in pieces]
-        return Forward(outputs, () if mask is None else mask, np.ravel(loss), penalty)
+            arrays = y, outputs, own_logits, mask
+            loss = self._by_piece(self._trace_loss, arrays, batch.bounds, ())
+        outputs = _Rows(outputs, len(batch.y))
+        return Forward(outputs, () if mask is None else mask, np.ravel(loss), np.asarray(penalty))
 
+    @memory.explained()
     def score(
         self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:
         if not self.metric_names:
             return state, np.zeros((len(bounds) - 1, 0))
         mask = None if isinstance(forward.mask, tuple) else forward.mask
-        results: list[Any] = []
-        for piece in self._pieces((y, forward.outputs, mask), bounds):
-            start = self.empty_state if results else state
-            state, values = self._programs.run("metrics", self._trace_metrics, start, *piece)
-            results.append(values)
-        return state, np.array(results, np.float64)
+        outputs = forward.outputs.padded
+        arrays = _filled(y, len(outputs)), outputs, mask
+        pieces = self._by_piece(self._trace_metrics, arrays, bounds, state)
+        return pieces[-1][0], np.array([values for _, values in pieces], np.float64)
 
     def _variables(self) -> tuple[Arrays, ModelState]:
         values = functools.partial(jax.tree.map, lambda variable: variable.value)
         return values(self._model.trainable), values(self._model.state)
 
-    def _pieces(self, arrays: Any, bounds: np.ndarray) -> Any:
-        """Yields each piece's arrays, then its true number of rows if they are padded."""
-        for start, end in itertools.pairwise(bounds):
-            piece = take_rows(arrays, slice(start, end))
-            if self._model.pads_objectives:
-                yield *self._padded(piece, end - start), np.int32(end - start)
-            else:
-                yield *piece, None
+    def _padded(self, batch: Batch, arrays: Any) -> Any:
+        """Returns a batch's inputs or labels at the size that the model is compiled for."""
+        size = len(batch.y)
+        if not self._pads_batches or count_rows(arrays) > size:
+            return arrays
+        wanted = self.batch_size if self._on_gpu else self._rounded(size)
+        return _filled(arrays, padded_rows(self._setup.sample.x, size, wanted))
 
-    def _padded(self, arrays: Any, size: int) -> Any:
-        wanted = min(round_up(int(size), _FEWEST_ROWS), self._setup.batch_size)
-        full = padded_rows(arrays, int(size), wanted)
-        return arrays if full == size else take_rows(arrays, np.minimum(np.arange(full), size - 1))
+    def _rounded(self, size: int) -> int:
+        return min(round_up(size, _FEWEST_ROWS), self.batch_size)
+
+    def _by_piece(
+        self, function: Callable[..., Any], arrays: Any, bounds: np.ndarray, first_state: Any
+    ) -> list[Any]:
+        """Returns `function(state, *a piece's rows, their number if padded)` for each piece."""
+        spans = list(itertools.pairwise(bounds.tolist()))
+        states = [first_state] + [self.empty_state if first_state else ()] * (len(spans) - 1)
+        if self._on_gpu and self._model.pads_objectives:
+            return self._pieces_together(function, arrays, spans, states)
+        arrays, results = on_host(arrays), []
+        for (start, end), state in zip(spans, states, strict=True):
+            piece, size = take_rows(arrays, slice(start, end)), None
+            if self._model.pads_objectives:
+                full = padded_rows(piece, end - start, self._rounded(end - start))
+                piece, size = _filled(piece, full), np.int32(end - start)
+            results.append(self._programs.run(function, function, state, *piece, size))
+        return on_host(results)
+
+    def _pieces_together(
+        self, function: Callable[..., Any], arrays: Any, spans: list[Any], states: list[Any]
+    ) -> list[Any]:
+        """A call for each of thousands of small clients would leave a GPU idle."""
+
+        def of_pieces(num_rows: int, arrays: Any, states: Any, spans: Any) -> Any:
+            def of_piece(state: Any, span: Any) -> Any:
+                rows = jnp.minimum(span[0] + jnp.arange(num_rows), span[1] - 1)
+                return function(state, *take_rows(arrays, rows), span[1] - span[0])
+
+            return jax.vmap(of_piece)(states, spans)
+
+        whole, by_size = len(arrays[0]), collections.defaultdict(list)
+        for place, (start, end) in enumerate(spans):
+            by_size[_SMALL_PIECE if end - start <= _SMALL_PIECE < whole else whole].append(place)
+        results: dict[int, Any] = {}
+        for num_rows, places in by_size.items():
+            count = 1 if num_rows == whole else 4 * whole // num_rows
+            for first in range(0, len(places), count):
+                some = places[first : first + count]
+                filled = some + some[-1:] * (count - len(some))
+                starts = jax.tree.map(lambda *a: np.stack(a), *(states[i] for i in filled))
+                given = arrays, starts, np.array([spans[i] for i in filled], np.int32)
+                trace = functools.partial(of_pieces, num_rows)
+                stacked = on_host(self._programs.run((function, num_rows), trace, *given))
+                for row, place in enumerate(some):
+                    results[place] = jax.tree.map(operator.itemgetter(row), stacked)
+        return [results[place] for place in range(len(spans))]
 
     def _trace_forward(self, trainable: Arrays, state: ModelState, x: Any, y: Any) -> Any:
         model, loss = self._model.model, None
@@ -100,7 +171,7 @@ class JaxScorer:
         return outputs, logits.logits_of(outputs), mask, loss, penalty, seeds
 
     def _trace_loss(
-        self, y: Any, outputs: Any, own_logits: logits.Logits, mask: Any, num_rows: Any
+        self, _: Any, y: Any, outputs: Any, own_logits: logits.Logits, mask: Any, num_rows: Any
     ) -> Any:
         logits.attach(outputs, own_logits)
         if num_rows is None:
@@ -122,3 +193,13 @@ class JaxScorer:
             results = metric_values.of_compiled_metrics(self._model.model)
         self.metric_names = list(results)
         return list(results.values())
+
+
+def _filled(arrays: Any, num_rows: int) -> Any:
+    """Repeats the last row, which unlike zeros is sure to suit the model and the loss."""
+
+    def fill(array: Any) -> Any:
+        rows = np.minimum(np.arange(num_rows), len(array) - 1)
+        return array if len(array) == num_rows else array[rows]
+
+    return map_examples(fill, arrays)

@@ -1,82 +1,99 @@
-"""Trains a block of clients as one traced program: the algorithm's update, then the stages."""
+"""Runs blocks of clients as traced programs, each on one of JAX's devices."""
 
 import collections
-import dataclasses
+import contextlib
 import functools
 import logging
 import pickle
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from fedtrain.algorithms.contract import has_mark, traceable
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.blocks import blocks_of_width
 from fedtrain.backends.client import (
     Contribution,
-    LocalClient,
     TrainingTotals,
     TrainOptions,
+    Unsummed,
     client_rng,
 )
-from fedtrain.backends.jax import convolution, local_training
-from fedtrain.backends.jax.draws import Draws, replaying_rng
-from fedtrain.backends.jax.local_training import BatchSizes, ClientData
-from fedtrain.backends.jax.model import JaxModel, sum_where
-from fedtrain.backends.jax.programs import (
-    Programs,
-    explaining_traces,
-    in_order,
-    round_up,
-    signature_of,
-)
+from fedtrain.backends.jax import examples, kernels, local_training, memory, widths
+from fedtrain.backends.jax.block import Block, PerClient, Shared, first_of, with_arguments
+from fedtrain.backends.jax.draws import Draws
+from fedtrain.backends.jax.gpu import Gpu
+from fedtrain.backends.jax.local_training import BatchSizes, Schedule
+from fedtrain.backends.jax.model import JaxModel
+from fedtrain.backends.jax.programs import Programs, explaining_traces, in_order, signature_of
 from fedtrain.backends.steps import LocalSteps, ServerMessage
-from fedtrain.backends.trainer import ClientSetup, Trainer, results_of
-from fedtrain.core.errors import UsageError
+from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer, results_of
+from fedtrain.core.arrays import library_of
+from fedtrain.core.device import HOST, Device, on_host
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client, Examples, take_rows
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
 
 _log = logging.getLogger(__name__)
 
-
-class _Shared(NamedTuple):
-    """The arguments of a block's program that are the same for every client of a round."""
-
-    message: ServerMessage
-    round_num: Any
-    algorithm_state: Any
-    aggregator_state: Any
+_SHARE_FOR_CLIENTS = 0.5  # Past this share of a card's memory, clients' states go to the host.
 
 
-class _PerClient(NamedTuple):
-    """Its other arguments, with a first axis for the clients."""
+class _Group(NamedTuple):
+    """Clients of one block that can share a program, with their arrays on its device."""
 
-    data: ClientData
-    weight: Any  # 0 for a place that no client fills.
-    state: Any
-    random_numbers: Sequence[Any] = ()
+    runner: "_Runner"
+    clients: Sequence[ClientBatches]
+    sizes: BatchSizes
+    examples: Examples
+    each: PerClient
+
+
+class _Runner:
+    """One device, with its programs and its copy of what the server sent."""
+
+    def __init__(self, device: Any, on_gpu: bool) -> None:
+        self.programs = Programs(device)
+        # Two blocks at once would be no faster on a GPU, and would take twice the memory.
+        self.turn: Any = threading.Lock() if on_gpu else contextlib.nullcontext()
+        self.round: tuple[ClientWork, Shared, Hashable] | None = None
+
+    def put(self, nest: Any) -> Any:
+        return jax.device_put(nest, self.programs.device)
 
 
 class JaxTrainer(Trainer):
-    def __init__(self, setup: ClientSetup) -> None:
-        self._keras_model = build_model(setup.model_fn, setup.seed)
+    def __init__(self, setup: ClientSetup, on_gpu: bool) -> None:
+        self._keras_model = model = build_model(setup.model_fn, setup.seed)
         super().__init__(setup, self.initial_weights())
-        convolution.accelerate(self._keras_model)
-        self._width = setup.clients_per_block or 1
+        kernels.accelerate(model, on_gpu)
+        self._on_gpu = on_gpu
+        self._runners = [_Runner(device, on_gpu) for device in jax.local_devices()]
+        self._programs = self._runners[0].programs
+        self._server_device = Gpu(self._programs) if on_gpu else HOST
+        self.num_gpus = len(self._runners) if on_gpu else 0
+        self._width = setup.clients_per_block or (
+            widths.default_width(model, setup.local.batch_size) if on_gpu else 1
+        )
         self._model: JaxModel | None = None
-        self._programs = Programs()
+        self._held: examples.HeldExamples | None = None
         self._draws: dict[Hashable, Draws] = {}
-        self._round: tuple[ClientWork, _Shared, Hashable] | None = None
         self._has_given_notice = False
         # Its own cache lets every program, and both traces of each, share one trace of the model.
         self._run_pass = jax.jit(self._trace_pass, static_argnums=(0, 1))
 
     def initial_weights(self) -> ModelWeights:
         return weights_of(self._keras_model)
+
+    def device_for(self, work: ClientWork) -> Device:
+        return self._server_device if work.is_traceable else HOST
+
+    def hold(self, population: Sequence[Client]) -> None:
+        self._held = examples.HeldExamples(population) if self._on_gpu else None
 
     def announce(self, work: ClientWork) -> None:
         if not work.is_traceable and not self._has_given_notice:
@@ -90,6 +107,30 @@ class JaxTrainer(Trainer):
     def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
         return super().split(cohort) if self._width == 1 else blocks_of_width(cohort, self._width)
 
+    @memory.explained()
+    def load_block(self, work: ClientWork, block: Sequence[Client], place: int = 0) -> LoadedBlock:
+        if not work.is_traceable:
+            return super().load_block(work, block)
+        runner = self._runners[place % len(self._runners)]
+        held = self._held if self._held and self._held.is_on(runner.programs) else None
+        if held:
+            block = [held.stand_in(client, work.weighting == "tokens") for client in block]
+        loaded = super().load_block(work, block)
+        # A model that cannot be padded needs a program for each size of the last batch.
+        alike, sizes_of = collections.defaultdict(list), {}
+        for batches in loaded.usable:
+            kind = "" if held else batches.layout, *batches.sizes
+            if kind not in sizes_of:
+                sizes_of[kind] = self._batch_sizes(batches)
+            alike[kind[0], sizes_of[kind]].append(batches)
+        groups = [
+            self._group(work, runner, held, sizes, clients[first : first + self._width])
+            for (_, sizes), clients in alike.items()
+            for first in range(0, len(clients), self._width)
+        ]
+        return loaded._replace(prepared=groups)
+
+    @memory.explained()
     def run_pass(
         self,
         work: ClientWork,
@@ -98,29 +139,26 @@ class JaxTrainer(Trainer):
         extras: Any,
         optimizer_state: Any,
     ) -> TrainingTotals:
-        sizes = self._batch_sizes(batches)
-        message = _message(self._of_round(work)[0].message, extras, optimizer_state)
-        data = _first(ClientData.of([batches], sizes, 1))
+        runner, sizes = self._runners[0], self._batch_sizes(batches)
+        message = with_arguments(self._of_round(work, runner)[0].message, extras, optimizer_state)
+        data = examples.from_host(runner.programs, [batches], 1, self._on_gpu)
+        schedule = first_of(Schedule.of([batches], sizes, 1))
         function = functools.partial(self._run_pass, options, sizes)
-        return self._programs.run((options, sizes), function, message, data)
+        with runner.turn:
+            return on_host(runner.programs.run((options, sizes), function, message, data, schedule))
 
     def run_clients(
-        self, work: ClientWork, clients: Sequence[ClientBatches], states: Mapping[str, Any]
+        self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
     ) -> Iterator[ClientResults]:
         if not work.is_traceable:
-            yield from super().run_clients(work, clients, states)
+            yield from super().run_clients(work, block, states)
             return
-        # A model that cannot be padded needs a program for each size of the last batch.
-        groups = collections.defaultdict(list)
-        for batches in clients:
-            groups[batches.layout, self._batch_sizes(batches)].append(batches)
         advice = "Use operators in place of NumPy's functions and of `if`, or remove the mark."
         with explaining_traces(f"{type(work.algorithm).__name__}.client_update", advice):
-            for (_, sizes), group in groups.items():
-                for first in range(0, len(group), self._width):
-                    yield from self._run_together(
-                        work, sizes, group[first : first + self._width], states
-                    )
+            for group in block.prepared:
+                with memory.explained(), group.runner.turn:
+                    results = self._results(work, group, self._run_group(work, group, states))
+                yield results
 
     def metrics(self, results: ClientResults) -> dict[str, Any]:
         model = self._model_for(results.blank_example)
@@ -129,115 +167,120 @@ class JaxTrainer(Trainer):
         own = self._programs.run("metrics", lambda v: in_order(model.metric_results(v)), values)
         return {"loss": float(loss) / results.num_examples, **{k: float(v) for k, v in own.items()}}
 
-    def _run_together(
+    def _group(
         self,
         work: ClientWork,
+        runner: _Runner,
+        held: examples.HeldExamples | None,
         sizes: BatchSizes,
-        clients: list[ClientBatches],
-        states: Mapping[str, Any],
-    ) -> Iterator[ClientResults]:
-        count = min(round_up(len(clients)), self._width)
-        spare = count - len(clients)
-        own_states = [states.get(one.client_id, work.initial_client_state) for one in clients]
-        each = _PerClient(
-            ClientData.of(clients, sizes, count),
-            np.array([one.weight(work.weighting) for one in clients] + [0] * spare, np.float32),
-            _stack(own_states, spare),
-        )
-        shared, code = self._of_round(work)
-        draws = self._draws_of(work, sizes, each)
-        rngs = (functools.partial(client_rng, work, one.client_id) for one in clients)
-        each = each._replace(random_numbers=_stack([*map(draws.for_client, rngs)], spare))
-        trace = functools.partial(self._trace_block, work, sizes)
-        sums = self._programs.run((code, sizes), trace, shared, each)
+        clients: Sequence[ClientBatches],
+    ) -> _Group:
+        count = widths.places_for(len(clients), self._width)
+        weights = np.zeros(count, np.float32)
+        weights[: len(clients)] = [batches.weight(work.weighting) for batches in clients]
+        each = runner.put(PerClient(Schedule.of(clients, sizes, count), weights))
+        if held:
+            return _Group(runner, clients, sizes, held.of_block(runner.programs, clients), each)
+        data = examples.from_host(runner.programs, clients, count, self._on_gpu)
+        return _Group(runner, clients, sizes, data, each)
 
-        places = [place for place in range(len(clients)) if sums.is_finite[place]]
-        failed = [one.client_id for one, ok in zip(clients, sums.is_finite, strict=False) if not ok]
-        yield ClientResults(non_finite=failed)
+    def _run_group(
+        self, work: ClientWork, group: _Group, states: Mapping[str, Any]
+    ) -> Contribution:
+        runner, clients, sizes, data, each = group
+        spare = len(each.weight) - len(clients)
+        shared, code = self._of_round(work, runner)
+        own_states = [states.get(one.client_id) for one in clients]
+        if any(state is None for state in own_states):
+            first = self._initial_client_state(work, code)
+            own_states = [first if state is None else state for state in own_states]
+        if own_states[0] is not None:
+            stacked = self._server_device.run(_stacked, own_states + own_states[-1:] * spare)
+            each = each._replace(state=runner.put(in_order(stacked)))
+
+        block = Block(work, sizes, self._run_pass, self._on_gpu)
+        key = code, sizes, signature_of((shared, data, each))
+        with KERAS_LOCK:
+            if key not in self._draws:
+                self._draws[key] = block.draws(shared, data, each)
+        if draws := self._draws[key]:
+            drawn = [
+                draws.for_client(functools.partial(client_rng, work, c.client_id)) for c in clients
+            ]
+            each = each._replace(random_numbers=_stacked(drawn + drawn[-1:] * spare))
+        return runner.programs.run((code, sizes), block, shared, data, each)
+
+    def _results(self, work: ClientWork, group: _Group, sums: Contribution) -> ClientResults:
+        """On a GPU, only a few numbers for each client come to the host."""
+        own = sums.own
+        small = sums.is_finite, own.loss_sum, own.update_norm, sums.counts, sums.metric_sums
+        is_finite, losses, norms, counts, metric_sums = on_host(small)
+        large = sums.delta, sums.extras, sums.statistics, (own.delta, own.state)
+        if not self._on_gpu:
+            large = on_host(large)
+        elif group.runner is not self._runners[0]:
+            large = self._runners[0].put(large)
+        *totals, stacked = large
+        kept = self._apart(stacked, len(is_finite))
+
+        places = np.flatnonzero(is_finite[: len(group.clients)]).tolist()
+        results = ClientResults()
         if places:
-            # Copies, since a view of one client's state would keep the whole block's in memory.
-            kept = [jax.tree.map(lambda a, i=i: np.array(a[i]), sums.own) for i in places]
-            kept = [own._replace(state=in_order(own.state, dict)) for own in kept]
-            yield results_of(work, [clients[place] for place in places], sums, kept)
+            each = [
+                Unsummed(None if losses is None else losses[i], norms[i], *kept[i]) for i in places
+            ]
+            finished = [group.clients[place] for place in places]
+            results = results_of(work, finished, Contribution(*totals, counts, metric_sums), each)
+        results.non_finite = [
+            one.client_id for one, ok in zip(group.clients, is_finite, strict=False) if not ok
+        ]
+        return results
 
-    def _trace_block(
-        self, work: ClientWork, sizes: BatchSizes, shared: _Shared, each: _PerClient
-    ) -> Contribution:
-        """Returns the sums over the clients that count, and the last two fields for each."""
+    def _apart(self, stacked: Any, count: int) -> list[Any]:
+        """Returns each client's part as a copy, since a view would keep the block's in memory."""
+        if not (arrays := jax.tree.leaves(stacked)):
+            return [in_order(stacked, dict)] * count
+        size, device = sum(array.nbytes for array in arrays), self._server_device
+        if self._on_gpu and not memory.has_room_to_keep(
+            self._programs.device, size, _SHARE_FOR_CLIENTS
+        ):
+            stacked, device = on_host(stacked), HOST
+        return in_order(device.run(_unstacked, stacked, count=count), dict)
 
-        def contribute(one: _PerClient) -> Contribution:
-            return self._trace_client(work, sizes, replaying_rng(one.random_numbers), shared, one)
-
-        if len(each.weight) == 1:  # On a CPU, vmap makes even a single client slower.
-            sent = jax.tree.map(lambda a: jnp.asarray(a)[None], contribute(_first(each)))
-        else:
-            sent = jax.vmap(contribute)(each)
-        counts = sent.is_finite & (each.weight > 0)
-        summed = ("delta", "extras", "statistics", "counts", "metric_sums")
-        total = functools.partial(sum_where, counts)
-        return sent._replace(**{name: jax.tree.map(total, getattr(sent, name)) for name in summed})
-
-    def _trace_client(
-        self,
-        work: ClientWork,
-        sizes: BatchSizes,
-        make_rng: Callable[..., Any],
-        shared: _Shared,
-        one: _PerClient,
-    ) -> Contribution:
-        message, data = shared.message, one.data
-        traced = dataclasses.replace(
-            work,
-            round_num=shared.round_num,
-            learning_rate=message.learning_rate,
-            algorithm_state=shared.algorithm_state,
-            aggregator_state=shared.aggregator_state,
-        )
-
-        def run_pass(options: TrainOptions, extras: Any, optimizer_state: Any) -> TrainingTotals:
-            return self._run_pass(options, sizes, _message(message, extras, optimizer_state), data)
-
-        client = LocalClient(traced, None, run_pass, make_rng, data.num_steps, data.num_examples)
-        sent = client.contribute(one.state, one.weight)
-        if sent.own.state is not None and work.initial_client_state is None:
-            raise UsageError(
-                f"{type(work.algorithm).__name__}.client_update is marked traceable and returns a "
-                "client's state, and None cannot be stacked with other clients' states. Give the "
-                "class a method initial_client_state(self, weights), or remove the mark."
-            )
-        return sent._replace(own=sent.own._replace(state=in_order(sent.own.state)))
+    def _initial_client_state(self, work: ClientWork, code: Hashable) -> Any:
+        make = work.algorithm.initial_client_state
+        if not self._on_gpu or not has_mark(make, traceable):
+            return work.initial_client_state
+        weights = self._of_round(work, self._runners[0])[0].message.trainable
+        return self._programs.run((code, "first state"), lambda w: in_order(make(w)), weights)
 
     def _trace_pass(
-        self, options: TrainOptions, sizes: BatchSizes, message: ServerMessage, data: ClientData
+        self,
+        options: TrainOptions,
+        sizes: BatchSizes,
+        message: ServerMessage,
+        data: Examples,
+        schedule: Schedule,
     ) -> TrainingTotals:
         assert self._model is not None
         steps = LocalSteps(self._model, self.setup, options)
-        return local_training.run_pass(steps, sizes, message, data)
+        return local_training.run_pass(steps, sizes, message, data, schedule)
 
-    def _draws_of(self, work: ClientWork, sizes: BatchSizes, each: _PerClient) -> Draws:
-        shared, code = self._of_round(work)
-        key = code, sizes, signature_of((shared, each))
-        if key not in self._draws:
-            with KERAS_LOCK:
-                draws = Draws()
-                trace = functools.partial(self._trace_client, work, sizes, draws.recording_rng)
-                jax.eval_shape(trace, shared, _first(each))
-                self._draws[key] = draws
-        return self._draws[key]
-
-    def _of_round(self, work: ClientWork) -> tuple[_Shared, Hashable]:
+    def _of_round(self, work: ClientWork, runner: _Runner) -> tuple[Shared, Hashable]:
         """Returns what a round's blocks share, on the device, and a key for its traced code."""
         with KERAS_LOCK:
-            if self._round is None or self._round[0] is not work:
+            if runner.round is None or runner.round[0] is not work:
                 message = ServerMessage.of(work, self.initial_optimizer_state)
+                if runner.round:
+                    message = _without_copying_again(message, *runner.round[:2])
                 message = message._replace(learning_rate=np.float32(work.learning_rate))
                 states = (
                     (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
                 )
-                shared = _Shared(message, np.int32(work.round_num), *in_order(states))
+                shared = Shared(message, np.int32(work.round_num), *in_order(states))
                 code = _identity(work.algorithm), work.aggregator, work.seed
-                self._round = work, jax.device_put(shared), code
-            return self._round[1:]
+                runner.round = work, runner.put(shared), code
+            return runner.round[1:]
 
     def _batch_sizes(self, batches: ClientBatches) -> BatchSizes:
         model = self._model_for(batches.examples)
@@ -254,18 +297,20 @@ class JaxTrainer(Trainer):
         return self._model
 
 
-def _message(message: ServerMessage, extras: Any, optimizer_state: Any) -> ServerMessage:
-    if optimizer_state is not None:
-        message = message._replace(optimizer_state=optimizer_state)
-    return message._replace(extras=in_order(extras))
+def _without_copying_again(new: ServerMessage, work: ClientWork, sent: Shared) -> ServerMessage:
+    """Takes frozen weights and the optimizer's first state from the last round's copies."""
+    before = zip(work.weights.non_trainable.values(), sent.message.non_trainable, strict=True)
+    copies = {id(weight): copy for weight, copy in before}
+    non_trainable = [copies.get(id(weight), weight) for weight in new.non_trainable]
+    return new._replace(non_trainable=non_trainable, optimizer_state=sent.message.optimizer_state)
 
 
-def _stack(nests: list[Any], spare: int) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *in_order(nests + nests[-1:] * spare))
+def _stacked(nests: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: library_of(leaves[0]).stack(leaves), *in_order(nests))
 
 
-def _first(nest: Any) -> Any:
-    return jax.tree.map(lambda array: array[0], nest)
+def _unstacked(nest: Any, count: int) -> list[Any]:
+    return [jax.tree.map(lambda a, i=i: library_of(a).array(a[i]), nest) for i in range(count)]
 
 
 def _identity(algorithm: Any) -> tuple[Any, ...]:

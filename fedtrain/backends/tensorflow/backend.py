@@ -72,17 +72,21 @@ class TensorFlowBackend:
     name = "tensorflow"
 
     def __init__(self, kernel_threads: int) -> None:
+        import tensorflow as tf
+
         self.kernel_threads = kernel_threads
+        details = map(
+            tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")
+        )
+        self.gpus = [each.get("device_name", "GPU") for each in details]
         self.variables = {name: os.environ[name] for name in (_ONEDNN, "XLA_FLAGS")}
 
     def describe(self) -> dict[str, str]:
         import tensorflow as tf
 
-        from fedtrain.backends.tensorflow.graphs import has_gpu
-
         return {
             **startup.versions(tensorflow=tf.__version__),
-            "processor": "GPU" if has_gpu() else machine.processor_name(),
+            **startup.hardware(self.gpus),
             "kernel_threads": str(self.kernel_threads),
             "onednn": self.variables[_ONEDNN],
         }
@@ -91,6 +95,9 @@ class TensorFlowBackend:
         from fedtrain.backends.tensorflow.xla_rule import uses_xla
 
         return {"client_step": "XLA" if uses_xla(model, batch_size) else "graph"}
+
+    def default_clients_per_block(self, model: Any, batch_size: int) -> None:
+        return None
 
     def trainer(self, setup: ClientSetup) -> Trainer:
         from fedtrain.backends.tensorflow.trainer import TensorFlowTrainer

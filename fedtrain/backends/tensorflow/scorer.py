@@ -24,6 +24,7 @@ class TensorFlowScorer:
     def __init__(self, setup: ScoringSetup) -> None:
         model, batch = setup.model, setup.sample
         kernels.accelerate(model)
+        self.batch_size = setup.batch_size
         self._model, self._ignore_padding = model, setup.ignores_padding
         self.mixes_clients = True
         self.metric_names: list[str] = []
@@ -49,6 +50,9 @@ class TensorFlowScorer:
             [tf.TensorSpec.from_tensor(value) for value in self.empty_state],
             *_specs((batch.y, first.outputs, first.mask, batch.bounds)),
         )
+
+    def hold(self, batch: Batch) -> None:
+        return None
 
     def forward(self, batch: Batch) -> Forward:
         inputs = tf.nest.map_structure(tf.convert_to_tensor, (batch.x, batch.y, batch.bounds))

@@ -16,7 +16,7 @@ from fedtrain.backends.tensorflow import internals, kernels
 from fedtrain.backends.tensorflow.block import BlockFunction
 from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 from fedtrain.backends.tensorflow.model import TensorFlowModel
-from fedtrain.backends.trainer import ClientSetup, Trainer, results_of
+from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer, results_of
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Examples, take_rows
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
@@ -47,12 +47,12 @@ class TensorFlowTrainer(Trainer):
         return self._train(options, message, [batches], [1.0])[0]
 
     def run_clients(
-        self, work: ClientWork, clients: Sequence[ClientBatches], states: Mapping[str, Any]
+        self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
     ) -> Iterator[ClientResults]:
         if not work.is_plain_mean:
-            yield from super().run_clients(work, clients, states)
+            yield from super().run_clients(work, block, states)
             return
-        for _, alike in itertools.groupby(clients, lambda batches: batches.layout):
+        for _, alike in itertools.groupby(block.usable, lambda batches: batches.layout):
             yield from self._sum_plain_training(work, list(alike))
 
     def metrics(self, results: ClientResults) -> dict[str, Any]:

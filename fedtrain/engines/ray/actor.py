@@ -94,7 +94,8 @@ class ClientActor:
             self._work = serial, work
         clients = examples.attach(clients, arrays)
         try:
-            return self._trainer.run_block(self._work[1], clients, states)
+            block = self._trainer.load_block(self._work[1], clients)
+            return self._trainer.run_block(self._work[1], block, states).on_host()
         except DataChangedError as error:
             raise DataChangedError(f"On {socket.gethostname()}: {error}") from error
         except (FedtrainError, OSError):

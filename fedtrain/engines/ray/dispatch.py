@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from fedtrain.algorithms.work import ClientResults
+from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import Client
 from fedtrain.engines.ray.pool import POLL_SECS, Actor, ActorPool, WorkerLostError, result_of
@@ -47,8 +48,8 @@ class RayRound:
         for actor in pool.ready:
             self._hold(actor, [])
 
-    def run(self) -> ClientResults:
-        total = ClientResults()
+    def run(self, device: Device = HOST) -> ClientResults:
+        total = ClientResults(device=device)
         next_refresh = 0.0
         while self._num_added < len(self._blocks):
             if time.monotonic() >= next_refresh:

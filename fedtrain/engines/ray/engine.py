@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fedtrain.algorithms.work import ClientResults, ClientWork
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.trainer import ClientSetup
+from fedtrain.core.device import on_host
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
 from fedtrain.engines.ray import cluster
@@ -36,6 +37,7 @@ class RayEngine:
     ) -> None:
         # For the first weights, the blocks and the metrics. It runs no client.
         self._trainer = backend.trainer(setup)
+        self.uses_gpu = self._trainer.num_gpus > 0
         self._backend, self._setup, self._workers = backend, setup, workers
         self._pool: ActorPool | None = None
         self._serials = itertools.count()
@@ -67,6 +69,8 @@ class RayEngine:
         if not cohort:
             return self._trainer.finish(cohort, ClientResults())
         serial, given = next(self._serials), states or {}
+        if self.uses_gpu:
+            work, given = on_host((work, given))
         stored_work = self._ray.put(work)  # Each node fetches it once, for all of its actors.
 
         def send(actor: Any, block: Sequence[Client]) -> Future[Any]:
@@ -75,8 +79,8 @@ class RayEngine:
             call = actor.run_block.remote(serial, stored_work, clients, own_states, *arrays)
             return call.future()
 
-        total = RayRound(self._pool_for(cohort), self._trainer.split(cohort), send).run()
-        return self._trainer.finish(cohort, total)
+        dealing = RayRound(self._pool_for(cohort), self._trainer.split(cohort), send)
+        return self._trainer.finish(cohort, dealing.run(self._trainer.device_for(work)))
 
     def close(self) -> None:
         """Ends the actors, and Ray too if this engine started it."""

@@ -1,0 +1,119 @@
+"""The server's step, written once for NumPy arrays and for a program on a GPU."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from fedtrain.algorithms.contract import Aggregate, has_mark, traceable
+from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.norms import checked_norm
+from fedtrain.algorithms.work import ClientResults, conform, moved_statistics
+from fedtrain.core.arrays import all_finite
+from fedtrain.core.device import HOST, on_host
+from fedtrain.core.nest import arrays_in
+from fedtrain.core.state import Arrays, ModelWeights, ServerState
+
+
+class _Server(NamedTuple):
+    """What a step changes."""
+
+    weights: Arrays
+    statistics: dict[int, Any]  # By their position among the non-trainable weights.
+    optimizer_state: Any
+    algorithm_state: Any
+
+
+class _Round(NamedTuple):
+    """What it goes by. The sums are as in `ClientResults`."""
+
+    delta: Arrays
+    extra_sums: dict[str, Arrays]
+    statistic_sums: dict[int, Any]
+    total_weight: Any
+    num_finished: Any
+    round_num: Any
+    client_rate: Any
+    server_rate: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ServerStep:
+    """The algorithm's `server_update`, then the server's optimizer."""
+
+    method: Method
+    population_size: int | None
+
+    def apply(
+        self, state: ServerState, delta: Arrays, results: ClientResults
+    ) -> tuple[ServerState, bool, float | None]:
+        """Returns the new state, whether all was finite, and the norm of a finite update.
+
+        A state that is not finite is given up for `state`.
+        """
+        method, (trainable, non_trainable) = self.method, state.model
+        sums = {} if method.aggregator.combiner.adds_noise else results.statistics
+        statistics = {i: weight for i, weight in enumerate(non_trainable.values()) if i in sums}
+        own_state = state.algorithm_state["server"]
+        server = _Server([*trainable.values()], statistics, state.optimizer_state, own_state)
+        rates = method.client.rate(state.round_num), method.server.rate(state.round_num)
+        counts = results.total_weight, len(results.finished), state.round_num
+        values, device = (
+            (server, _Round(delta, results.extras, sums, *counts, *rates)),
+            results.device,
+        )
+        if device is not HOST and not has_mark(method.algorithm.server_update, traceable):
+            values, device = on_host(values), HOST
+        new, norm, has_finite_update, is_finite = device.run(self._step, *values, seed=state.seed)
+        norm = float(norm) if has_finite_update else None
+        if not is_finite:
+            return state, False, norm
+
+        clients = state.algorithm_state["clients"]
+        model = ModelWeights(
+            dict(zip(trainable, new.weights, strict=True)),
+            {name: new.statistics.get(i, w) for i, (name, w) in enumerate(non_trainable.items())},
+        )
+        algorithm_state = {
+            "server": new.algorithm_state[0] if new.algorithm_state else own_state,
+            "clients": clients | results.client_states if results.client_states else clients,
+        }
+        stepped = dataclasses.replace(
+            state, model=model, optimizer_state=new.optimizer_state, algorithm_state=algorithm_state
+        )
+        # An optimizer may have stepped on its momentum alone.
+        return stepped, bool(has_finite_update), norm
+
+    def _step(self, server: _Server, given: _Round, *, seed: int) -> tuple[_Server, Any, Any, Any]:
+        algorithm, optimizer = self.method.algorithm, self.method.server_optimizer
+        extras = {
+            name: [total / given.total_weight for total in totals]
+            for name, totals in given.extra_sums.items()
+        }
+        aggregate = Aggregate(
+            delta=given.delta,
+            extras=extras,
+            weights=list(server.weights),
+            seed=seed,
+            round_num=given.round_num,
+            client_learning_rate=given.client_rate,
+            num_finished=given.num_finished,
+            population_size=self.population_size,
+        )
+        own_state, delta = algorithm.server_update(server.algorithm_state, aggregate)
+        delta = conform(delta, server.weights, f"{type(algorithm).__name__}.server_update")
+        norm, has_finite_update = checked_norm(delta)
+        optimizer_state, weights = optimizer.next(
+            server.optimizer_state,
+            aggregate.weights,
+            [-change for change in delta],
+            given.server_rate,
+            *(array for name in optimizer.needs_extras for array in extras[name]),
+        )
+        new = _Server(
+            conform(weights, server.weights, "The optimizer"),
+            moved_statistics(server.statistics, given.statistic_sums, given.total_weight),
+            optimizer_state,
+            # A state that is only handed back stays out of the program, which would round it.
+            () if own_state is server.algorithm_state else (own_state,),
+        )
+        is_finite = all_finite(arrays_in((new[:-1], own_state)))
+        return new, norm, has_finite_update, is_finite
