@@ -114,10 +114,7 @@ def main() -> int:
     reporting.add_cache_option(parser)
     parser.add_argument("--repeats", type=int, default=1, help="how often each system has a turn")
     reporting.add_rounds_option(parser)
-    options, others = parser.parse_known_args()
-    if malformed := [word for word in others if not word.startswith("--") or "=" not in word]:
-        parser.error(f"write {malformed[0]} as --name=value")
-    flags: dict[str, object] = {word[2:].split("=")[0]: word.partition("=")[2] for word in others}
+    options, flags = reporting.parse_with_flags(parser)
 
     peers = [system for system in options.systems if system not in OURS]
     pythons = {peer: environments.python_of(peer, options.cache) for peer in peers}

@@ -15,15 +15,15 @@ def mlp() -> keras.Model:
 
 
 def cnn() -> keras.Model:
-    return _compiled(
-        keras.Input((28, 28, 1)),
-        layers.Conv2D(32, 3, activation="relu"),
-        layers.Conv2D(64, 3, activation="relu"),
-        layers.MaxPooling2D(2),
-        layers.Flatten(),
-        layers.Dense(128, activation="relu"),
-        layers.Dense(10),
-    )
+    return _cnn((28, 28, 1))
+
+
+def cifar() -> keras.Model:
+    return _cnn((32, 32, 3))
+
+
+def cifar_dropout() -> keras.Model:
+    return _cnn((32, 32, 3), dropout=True)
 
 
 def lstm() -> keras.Model:
@@ -33,6 +33,20 @@ def lstm() -> keras.Model:
         layers.LSTM(256, return_sequences=True),
         layers.LSTM(256, return_sequences=True),
         layers.Dense(90),
+    )
+
+
+def _cnn(shape: tuple[int, ...], dropout: bool = False) -> keras.Model:
+    return _compiled(
+        keras.Input(shape),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.Conv2D(64, 3, activation="relu"),
+        layers.MaxPooling2D(2),
+        *([layers.Dropout(0.25)] if dropout else []),
+        layers.Flatten(),
+        layers.Dense(128, activation="relu"),
+        *([layers.Dropout(0.5)] if dropout else []),
+        layers.Dense(10),
     )
 
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import psutil
 
 from experiments.benchmark.environments import REPOSITORY
 
-_SAMPLE_EVERY_SECS = 0.2
+_POLL_EVERY_SECS = 0.05
 
 
 class CommandFailed(Exception):
@@ -22,21 +23,35 @@ class CommandFailed(Exception):
 class Usage:
     memory_mib: list[float]  # Of all the command's processes, sampled evenly over its life.
     output: str
+    wall_secs: float
 
 
-def run_watched(command: Sequence[str], timeout_secs: float = 600) -> Usage:
+def run_watched(
+    command: Sequence[str],
+    timeout_secs: float = 600,
+    variables: Mapping[str, str] | None = None,
+    sample_every_secs: float = 0.2,
+    on_poll: Callable[[], object] = lambda: None,
+) -> Usage:
     family: set[psutil.Process] = set()
     memory = []
-    deadline = time.monotonic() + timeout_secs
+    started = next_sample = time.monotonic()
+    deadline = started + timeout_secs
+    environment = {**os.environ, **(variables or {})}
     # A file, because TFF leaves a child that would hold a pipe open.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=REPOSITORY)
+        process = psutil.Popen(
+            command, stdout=log, stderr=subprocess.STDOUT, cwd=REPOSITORY, env=environment
+        )
         try:
             while process.poll() is None and time.monotonic() < deadline:
-                family.update([process, *process.children(recursive=True)])
-                memory.append(_resident_mib(family))
-                time.sleep(_SAMPLE_EVERY_SECS)
-            status = process.poll()
+                if time.monotonic() >= next_sample:
+                    family.update([process, *process.children(recursive=True)])
+                    memory.append(_resident_mib(family))
+                    next_sample = time.monotonic() + sample_every_secs
+                on_poll()
+                time.sleep(_POLL_EVERY_SECS)
+            status, wall_secs = process.poll(), time.monotonic() - started
         finally:
             kill([process, *family])
         log.seek(0)
@@ -44,7 +59,7 @@ def run_watched(command: Sequence[str], timeout_secs: float = 600) -> Usage:
     if status != 0:
         ending = f"ran past {timeout_secs} s" if status is None else f"exited with {status}"
         raise CommandFailed(f"{' '.join(command)}\n{ending}:\n{output[-3000:]}")
-    return Usage(memory, output)
+    return Usage(memory, output, wall_secs)
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:

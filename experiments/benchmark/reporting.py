@@ -37,6 +37,16 @@ def add_rounds_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=rounds, help="rounds in each run, for a quick trial")
 
 
+def parse_with_flags(
+    parser: argparse.ArgumentParser,
+) -> tuple[argparse.Namespace, dict[str, object]]:
+    """Also returns the flags that the parser does not know, which are for `fedtrain train`."""
+    options, others = parser.parse_known_args()
+    if malformed := [word for word in others if not word.startswith("--") or "=" not in word]:
+        parser.error(f"write {malformed[0]} as --name=value")
+    return options, {word[2:].split("=")[0]: word.partition("=")[2] for word in others}
+
+
 def machine() -> str:
     return f"{usable_cores()} cores of {processor_name()}"
 

@@ -6,7 +6,7 @@ import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from experiments.benchmark.processes import Usage, run_watched
 from experiments.benchmark.workloads import Workload
 
 _MODEL_FILE = Path(__file__).with_name("keras_models.py")
+_BUILT_IN_MODELS = {"resnet": "resnet18_gn"}
 _SLOW_PEER_ROUNDS = {"tff": 5, "flower": 6}
 
 
@@ -29,6 +30,10 @@ class Measurement:
     @property
     def median_secs(self) -> float:
         return statistics.median(self.round_secs)
+
+    @property
+    def mean_secs(self) -> float:
+        return statistics.mean(self.round_secs)
 
     @property
     def learned(self) -> bool:
@@ -77,7 +82,7 @@ def workload_flags(workload: Workload, data_file: Path) -> dict[str, object]:
     return {
         "data": data_file,
         "test_fraction": 0,
-        "model": f"{_MODEL_FILE}:{workload.model}",
+        "model": _BUILT_IN_MODELS.get(workload.model, f"{_MODEL_FILE}:{workload.model}"),
         "clients_per_round": workload.clients_per_round,
         "client_batch_size": workload.batch_size,
         "client_learning_rate": workload.learning_rate,
@@ -86,7 +91,10 @@ def workload_flags(workload: Workload, data_file: Path) -> dict[str, object]:
 
 
 def _train_command(flags: dict[str, object], folder: Path) -> list[str]:
-    """Unless the flags say otherwise, nothing is evaluated, and only the two ends are saved."""
+    """Unless the flags say otherwise, nothing is evaluated, and only the two ends are saved.
+
+    A flag given as None keeps fedtrain's own default.
+    """
     flags = {
         "root_output_dir": folder.parent,
         "exp_name": folder.name,
@@ -95,17 +103,21 @@ def _train_command(flags: dict[str, object], folder: Path) -> list[str]:
         "checkpoint_every_secs": 10**6,
         **flags,
     }
-    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     return [sys.executable, "-m", "fedtrain", "train", *arguments]
 
 
-def run_fedtrain(flags: dict[str, object], folder: Path | None = None) -> FedtrainRun:
+def run_fedtrain(
+    flags: dict[str, object],
+    folder: Path | None = None,
+    watch: Callable[[Sequence[str]], Usage] = run_watched,
+) -> FedtrainRun:
     with _scratch_folder() as scratch:
         folder = folder or Path(scratch) / "run"
         command = _train_command(flags, folder)
         if flags.get("engine") == "ray" and not is_isolated():
             command = isolated(command, Path(scratch))
-        usage = run_watched(command)
+        usage = watch(command)
         with (folder / "results.csv").open(newline="") as file:
             return FedtrainRun(list(csv.DictReader(file)), usage)
 

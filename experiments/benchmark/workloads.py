@@ -5,12 +5,17 @@ does not really train is caught by a loss that does not fall.
 """
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
 
 VOCABULARY = 90
 ROW_LENGTH = 80
+PERCENTILES = (0, 10, 25, 50, 75, 90, 97, 99, 100)
+_COLOURS = np.array([rgb for rgb in itertools.product((0, 0.5, 1), repeat=3) if 1 in rgb], "f4")[
+    ::2
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +28,20 @@ class Workload:
     learning_rate: float
     rounds: int  # Enough for a few seconds of the faster systems.
     cohorts: int = 3  # That the population would fill.
+    image_shape: tuple[int, ...] = (28, 28, 1)
+    uneven_sizes: tuple[int, ...] = ()  # Examples of the client at each of PERCENTILES.
 
     @property
     def population(self) -> int:
         return self.cohorts * self.clients_per_round
+
+    def client_sizes(self) -> np.ndarray:
+        """Uneven sizes lie at evenly spaced ranks, so that even a small population has the ends."""
+        if not self.uneven_sizes:
+            return np.full(self.population, self.examples_per_client)
+        ranks = np.linspace(0, 100, self.population)
+        sizes = np.exp(np.interp(ranks, PERCENTILES, np.log(self.uneven_sizes)))
+        return np.random.default_rng(0).permutation(np.rint(sizes).astype(int))
 
     @property
     def gigaflop_per_round(self) -> float:
@@ -56,21 +71,46 @@ _MULTIPLY_ADDS = {
 def write_data(workload: Workload, folder: Path) -> Path:
     """Writes the workload's clients as the arrays `x`, `y` and `client` of one file."""
     rng = np.random.default_rng(0)
-    count = workload.population * workload.examples_per_client
-    x, y = _text(count, rng) if workload.model == "lstm" else _images(count, rng)
-    client = np.repeat(np.arange(workload.population), workload.examples_per_client)
+    client = np.repeat(np.arange(workload.population), workload.client_sizes())
+    count = len(client)
+    x, y = _text(count, rng) if workload.model == "lstm" else _images(workload, count, rng)
     path = folder / f"{workload.name}.npz"
     np.savez(path, x=x, y=y, client=client)
     return path
 
 
-def _images(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def write_bytes_with_test(workload: Workload, folder: Path) -> Path:
+    """Writes images as CIFAR has them: in bytes, and a fifth as many again for a central test."""
+    client = np.repeat(np.arange(workload.population), workload.client_sizes())
+    count = len(client)
+    x, y = _images(workload, count + count // 5, np.random.default_rng(0))
+    x = (x * 255).astype(np.uint8)
+    path = folder / f"{workload.name}.npz"
+    np.savez(
+        path,
+        x_train=x[:count],
+        y_train=y[:count],
+        client=client,
+        x_test=x[count:],
+        y_test=y[count:],
+    )
+    return path
+
+
+def _images(
+    workload: Workload, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Each class is a pattern of ink, of which an image shows a random part among specks."""
-    patterns = rng.random((10, 28, 28, 1)) < 0.2
+    patterns = rng.random((10, *workload.image_shape)) < 0.2
     labels = rng.integers(10, size=count, dtype=np.int32)
-    draws = rng.random((count, 28, 28, 1), dtype=np.float32)
+    draws = rng.random((count, *workload.image_shape), dtype=np.float32)
     inked = np.where(patterns[labels], draws < 0.6, draws < 0.1)
-    return inked * rng.random(draws.shape, dtype=np.float32), labels
+    images = inked * rng.random(draws.shape, dtype=np.float32)
+    if workload.image_shape[-1] == 3:
+        images *= _COLOURS[labels, None, None]
+    if workload.model == "resnet":  # It pools the whole image, so ink alone takes it many rounds.
+        images = 0.2 * images + 0.8 * _COLOURS[labels, None, None]
+    return images, labels
 
 
 def _text(count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,24 @@ class _Sequences(nn.LSTM):
         return super().forward(x)[0]
 
 
+class _ResidualBlock(nn.Module):
+    def __init__(self, channels: int, filters: int, is_first: bool) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *([] if is_first else _norm_relu(channels)),
+            *(_convolution(channels, filters, 3), *_norm_relu(filters)),
+            _convolution(filters, filters, 3),
+        )
+        widening = [_convolution(channels, filters, 1), _norm(filters)]
+        self.shortcut = nn.Sequential(*(widening if channels != filters else []))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.shortcut(x) + self.body(x)
+
+
 class Classifier(nn.Sequential):
+    weight_decay = 0.0
+
     def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return nn.functional.cross_entropy(self(x).flatten(0, -2), y.flatten())
 
@@ -20,6 +37,8 @@ class Classifier(nn.Sequential):
 def build(name: str) -> Classifier:
     """Initialises as Keras does, so that every system learns at a like pace."""
     torch.manual_seed(0)
+    if name == "resnet":
+        return _resnet()
     network = _layers(name)
     for parameter in network.parameters():
         (nn.init.xavier_uniform_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
@@ -34,13 +53,14 @@ def _layers(name: str) -> Classifier:
             *(nn.Linear(200, 200), nn.ReLU(inplace=True)),
             nn.Linear(200, 10),
         )
-    if name == "cnn":
+    if name in ("cnn", "cifar"):
+        channels, pooled_side = (1, 12) if name == "cnn" else (3, 14)
         # Channels-last is PyTorch's advice for convolutions on a CPU.
         return Classifier(
-            *(nn.Conv2d(1, 32, 3), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(channels, 32, 3), nn.ReLU(inplace=True)),
             *(nn.Conv2d(32, 64, 3), nn.ReLU(inplace=True)),
             *(nn.MaxPool2d(2), nn.Flatten()),
-            *(nn.Linear(12 * 12 * 64, 128), nn.ReLU(inplace=True)),
+            *(nn.Linear(pooled_side**2 * 64, 128), nn.ReLU(inplace=True)),
             nn.Linear(128, 10),
         ).to(memory_format=torch.channels_last)
     return Classifier(
@@ -48,6 +68,35 @@ def _layers(name: str) -> Classifier:
         _Sequences(8, 256, num_layers=2, batch_first=True),
         nn.Linear(256, VOCABULARY),
     )
+
+
+def _resnet() -> Classifier:
+    """fedtrain's `resnet18_gn`, layer for layer."""
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    head = nn.Linear(512, 10)
+    nn.init.normal_(head.weight, std=0.01)
+    nn.init.zeros_(head.bias)
+    network = Classifier(
+        *(_convolution(3, 64, 7, stride=2), *_norm_relu(64), nn.MaxPool2d(3, 2, padding=1)),
+        *(_ResidualBlock(widths[i], widths[i + 1], is_first=i == 0) for i in range(8)),
+        *(*_norm_relu(512), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head),
+    )
+    network.weight_decay = 2e-4  # The gradient of its L2 penalty, which fused SGD adds for free.
+    return network.to(memory_format=torch.channels_last)
+
+
+def _convolution(channels: int, filters: int, size: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(channels, filters, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight)
+    return layer
+
+
+def _norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(32, channels, eps=1e-3)
+
+
+def _norm_relu(channels: int) -> list[nn.Module]:
+    return [_norm(channels), nn.ReLU(inplace=True)]
 
 
 def as_tensors(x: np.ndarray, y: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
