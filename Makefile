@@ -12,7 +12,7 @@ FAULTS := tests/faults tests/cli/test_kills.py tests/results/test_sweep.py
 OWN_TARGETS := $(FAULTS) tests/queue tests/ray tests/tff
 
 .PHONY: run install lint format constraints
-.PHONY: test test-slow test-jax test-faults test-queue test-ray test-tff test-bazel
+.PHONY: test test-slow test-jax test-gpu test-faults test-queue test-ray test-tff test-bazel
 
 # Trains on the bundled digits. Pass flags as in: make run FLAGS=--model=cnn
 run: install
@@ -30,6 +30,14 @@ test-slow: .venv/.installed-dev
 test-jax: .venv-jax/.installed
 	FEDTRAIN_TEST_BACKEND=jax .venv-jax/bin/python -m pytest $(PYTEST_FLAGS) $(SIDE_BY_SIDE) \
 		$(addprefix --ignore=,tests/faults tests/queue tests/ray tests/tff)
+
+# Needs an NVIDIA GPU, and a Python with requirements/jax.txt, "jax[cuda13]", pytest, pytest-xdist,
+# pytest-timeout and scikit-learn. The oracles are exact, so products must not round to TF32.
+test-gpu:
+	FEDTRAIN_TEST_BACKEND=jax FEDTRAIN_TEST_GPU=1 JAX_DEFAULT_MATMUL_PRECISION=highest \
+		$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=12 $(PYTEST_FLAGS) tests/gpu \
+		$(addprefix tests/backends/,test_jax_kernels.py test_traced_blocks.py) \
+		tests/algorithms/test_arithmetic.py
 
 test-faults: .venv/.installed-dev
 	$(PYTEST) $(SIDE_BY_SIDE) $(FAULTS)

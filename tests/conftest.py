@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support import BACKEND, REPO
+from tests.support import BACKEND, HAS_GPU, REPO
 
 IN_CI = bool(os.environ.get("CI"))
 SHARED_DATA = REPO.parent / "shared" / "data"
@@ -25,6 +25,8 @@ def is_wanted(item):
         return name in item.fixturenames or item.get_closest_marker(name)
 
     if needs("shared_data") and not SHARED_DATA.is_dir():
+        return False
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         return False
     if BACKEND == "jax":  # Tests that compute nothing have run beside the default backend.
         return needs("backend") and not needs("tensorflow")

@@ -16,6 +16,7 @@ import numpy as np
 REPO = Path(__file__).resolve().parent.parent
 # Keras runs on one backend in a process, so `make test-jax` runs the tests again with this set.
 BACKEND = os.environ.get("FEDTRAIN_TEST_BACKEND", "tensorflow")
+HAS_GPU = bool(os.environ.get("FEDTRAIN_TEST_GPU"))  # `make test-gpu` says so.
 
 
 @dataclasses.dataclass(frozen=True)

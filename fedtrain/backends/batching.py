@@ -59,7 +59,7 @@ class ClientBatches:
             sizes = [size for size in client.batch_sizes if size]
         else:
             epochs = [rng.permutation(client.num_examples) for _ in range(local.epochs)]
-            order = np.concatenate(epochs)[: local.max_elements]
+            order = (np.concatenate(epochs) if epochs[1:] else epochs[0])[: local.max_elements]
             size = client.num_examples if local.batch_size == -1 else local.batch_size
             whole, rest = divmod(len(order), size)
             sizes = [size] * whole + [rest] * bool(rest)

@@ -36,7 +36,9 @@ def quoted(cell: str) -> str:
 
 def csv_field(value: object) -> str:
     """Returns a value as it stands between the commas."""
-    return repr(value) if type(value) is float else quoted(csv_cell(value))
+    if value is None:
+        return ""
+    return repr(value) if type(value) in (float, int) else quoted(csv_cell(value))
 
 
 def csv_line(values: Iterable[object]) -> str:

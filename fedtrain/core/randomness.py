@@ -5,6 +5,8 @@ import json
 
 import numpy as np
 
+_json = json.JSONEncoder().encode
+
 
 def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: str = "") -> int:
     """Returns a 63-bit seed that depends on these four values alone, on every machine.
@@ -19,7 +21,8 @@ def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: 
       >>> fedtrain.derive_seed(0, 1, "0", "shuffle")
       6722641053415370461
     """
-    key = json.dumps([int(seed), int(round_num), str(client_id), purpose]).encode()
+    # The four as a JSON list. `json.dumps` of the whole would take several times as long.
+    key = f"[{int(seed)}, {int(round_num)}, {_json(str(client_id))}, {_json(purpose)}]".encode()
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
 
 

@@ -69,6 +69,12 @@ def own_layer_that_mixes_rows(keras):
     return [keras.Input((6,)), keras.layers.Dense(4), Centred(), keras.layers.Dense(3)]
 
 
+def count_block_programs(engine):
+    return sum(
+        "jit_block" in each.as_text()[:40] for each in engine._trainer._programs._compiled.values()
+    )
+
+
 def model_of(keras, layers):
     def model_fn():
         model = keras.Sequential(layers(keras))
@@ -103,8 +109,7 @@ def test_uneven_clients_with_short_batches_train_as_in_keras(keras, layers, is_p
         ]
     with open_engine(model_fn, batch_size=4, clients_per_block=6) as engine:
         start, result = engine.initial_weights(), first_round(engine, clients)
-        # One program for the block, and one for the metrics.
-        assert (len(engine._trainer._programs._compiled) == 2) == is_padded
+        assert (count_block_programs(engine) == 1) == is_padded
 
     trained, sums = [], collections.Counter()
     for client in clients:
@@ -182,7 +187,7 @@ def test_uneven_clients_compile_few_programs(keras):
     with open_engine(model_of(keras, with_dropout_and_batch_norm), batch_size=4) as engine:
         for sizes in (range(1, 41), range(41, 801, 19)):
             assert len(first_round(engine, make_clients(sizes)).finished) == 40
-        assert len(engine._trainer._programs._compiled) == 2
+        assert count_block_programs(engine) == 1
 
 
 @pytest.fixture(scope="module")

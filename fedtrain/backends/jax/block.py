@@ -46,6 +46,7 @@ class Block:
     sizes: BatchSizes
     run_pass: Callable[..., TrainingTotals]  # As `local_training`'s, with options for steps.
     on_gpu: bool
+    __name__ = "block"  # In JAX's profiles, logs and cache.
 
     def __call__(self, shared: Shared, examples: Examples, each: PerClient) -> Contribution:
         """Returns the sums over the clients that count, and the last two fields for each."""

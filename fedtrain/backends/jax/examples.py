@@ -61,7 +61,7 @@ class HeldExamples:
 
     def stand_in(self, client: Client, with_labels: bool) -> Client:
         """Returns the client with examples that are all zeros, and take no memory."""
-        x, y = take_rows(self._blank, slice(client.num_examples))
+        x, y = self._blanks[client.num_examples]
         return ArrayClient(client.id, x, client.load()[1] if with_labels else y)
 
     def of_block(self, programs: Programs, clients: Sequence[ClientBatches]) -> Examples:
@@ -91,9 +91,10 @@ class HeldExamples:
         self._firsts = dict(
             zip((c.id for c in clients), itertools.accumulate([0, *sizes]), strict=False)
         )
-        self._blank = map_examples(
+        blank = map_examples(
             lambda a: np.broadcast_to(np.zeros((), a.dtype), (max(sizes), *a.shape[1:])), row
         )
+        self._blanks = {size: take_rows(blank, slice(size)) for size in set(sizes)}
         chunk = min(max(_CHUNK_BYTES // bytes_a_row(row), 1), total)
         zeros = functools.partial(_zeros, total + -total % chunk)
         held = programs.run(("zeros", total), zeros, row)

@@ -1,6 +1,5 @@
 """A GPU as the place of a round's sums and of the server's step, and its random numbers."""
 
-import functools
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -48,8 +47,8 @@ class Generator:
     def _next_key(self) -> Any:
         self._count += 1
         key = jax.random.wrap_key_data(self._words.astype(np.uint32), impl="threefry2x32")
-        parts = np.uint32(zlib.crc32(self._purpose.encode())), self._count
-        return functools.reduce(jax.random.fold_in, parts, key)
+        key = jax.random.fold_in(key, np.uint32(zlib.crc32(self._purpose.encode())))
+        return jax.random.fold_in(key, self._count)
 
     def tree_flatten(self) -> tuple[tuple[Any], str]:
         return (self._words,), self._purpose

@@ -22,18 +22,24 @@ class DeviceFullError(FedtrainError):
         )
 
 
+def usage_of(device: Any) -> tuple[float, float]:
+    """Returns the bytes that this process uses there, and those that it may."""
+    usage = device.memory_stats() or {}
+    return usage.get("bytes_in_use", 0), usage.get("bytes_limit", math.inf)
+
+
 def has_room_to_keep(device: Any, num_bytes: int, share: float) -> bool:
     """Whether so much more would leave this process within that share of its limit.
 
     Only what is kept to save a copy may depend on this, and nothing that changes a bit.
     """
-    usage = device.memory_stats() or {}
-    return usage.get("bytes_in_use", 0) + num_bytes <= share * usage.get("bytes_limit", math.inf)
+    in_use, limit = usage_of(device)
+    return in_use + num_bytes <= share * limit
 
 
 def check_room(compiled: Any, device: Any) -> None:
     """Spares the user the allocator's wait, and its pages of statistics."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+    if (limit := usage_of(device)[1]) < math.inf:
         needs = compiled.memory_analysis()
         total = needs.argument_size_in_bytes + needs.temp_size_in_bytes
         total += needs.output_size_in_bytes - needs.alias_size_in_bytes

@@ -38,9 +38,9 @@ class Programs:
         here = jax.sharding.SingleDeviceSharding(self.device)
 
         def shape_of(value: Any) -> Any:
-            is_number = not hasattr(value, "dtype")
-            dtype = jax.dtypes.result_type(value)
-            return jax.ShapeDtypeStruct(np.shape(value), dtype, sharding=here, weak_type=is_number)
+            shape, dtype = np.shape(value), jax.dtypes.result_type(value)
+            is_number = not shape and jax.typeof(value).weak_type
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=here, weak_type=is_number)
 
         lowered = jitted.lower(*jax.tree.map(shape_of, arguments))
         compiled = lowered.compile(GPU_OPTIONS if self.device.platform == "gpu" else None)
@@ -63,9 +63,9 @@ def in_order(nest: Any, kind: type = collections.OrderedDict) -> Any:
     """JAX sorts a dict's keys, and leaves an OrderedDict's. `kind=dict` changes them back."""
     if isinstance(nest, dict):
         return kind((key, in_order(item, kind)) for key, item in nest.items())
-    return (
-        type(nest)(in_order(item, kind) for item in nest) if type(nest) in (list, tuple) else nest
-    )
+    if type(nest) in (list, tuple):
+        return type(nest)(in_order(item, kind) for item in nest)
+    return nest._make(in_order(item, kind) for item in nest) if hasattr(nest, "_make") else nest
 
 
 @contextlib.contextmanager

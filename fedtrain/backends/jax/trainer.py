@@ -63,7 +63,15 @@ class _Runner:
         self.round: tuple[ClientWork, Shared, Hashable] | None = None
 
     def put(self, nest: Any) -> Any:
-        return jax.device_put(nest, self.programs.device)
+        """Moves what is not there yet. A scalar is sent faster as a program's argument."""
+        device = self.programs.device
+
+        def moved(leaf: Any) -> Any:
+            is_there = isinstance(leaf, jax.Array) and leaf.device == device
+            is_scalar = isinstance(leaf, int | float | np.generic)
+            return leaf if is_there or is_scalar else jax.device_put(leaf, device)
+
+        return jax.tree.map(moved, nest)
 
 
 class JaxTrainer(Trainer):
@@ -178,7 +186,7 @@ class JaxTrainer(Trainer):
         count = widths.places_for(len(clients), self._width)
         weights = np.zeros(count, np.float32)
         weights[: len(clients)] = [batches.weight(work.weighting) for batches in clients]
-        each = runner.put(PerClient(Schedule.of(clients, sizes, count), weights))
+        each = PerClient(Schedule.of(clients, sizes, count), weights)
         if held:
             return _Group(runner, clients, sizes, held.of_block(runner.programs, clients), each)
         data = examples.from_host(runner.programs, clients, count, self._on_gpu)
@@ -220,7 +228,7 @@ class JaxTrainer(Trainer):
             large = on_host(large)
         elif group.runner is not self._runners[0]:
             large = self._runners[0].put(large)
-        *totals, stacked = large
+        delta, extras, statistics, stacked = large
         kept = self._apart(stacked, len(is_finite))
 
         places = np.flatnonzero(is_finite[: len(group.clients)]).tolist()
@@ -230,7 +238,8 @@ class JaxTrainer(Trainer):
                 Unsummed(None if losses is None else losses[i], norms[i], *kept[i]) for i in places
             ]
             finished = [group.clients[place] for place in places]
-            results = results_of(work, finished, Contribution(*totals, counts, metric_sums), each)
+            totals = Contribution(delta, extras, statistics, counts, metric_sums)
+            results = results_of(work, finished, totals, each)
         results.non_finite = [
             one.client_id for one, ok in zip(group.clients, is_finite, strict=False) if not ok
         ]

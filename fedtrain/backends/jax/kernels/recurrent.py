@@ -41,8 +41,8 @@ def inner_loop(
     direction = -1 if layer.go_backwards else 1
     gates = tensor(sequences).swapaxes(0, 1)[::direction] @ tensor(cell.kernel)
     # A GRU has a second bias, for the recurrent product.
-    biases = tensor(cell.bias).reshape(-1, gates.shape[-1]) if cell.use_bias else ()
-    gates = gates + biases[0] if len(biases) else gates
+    biases = [*tensor(cell.bias).reshape(-1, gates.shape[-1])] if cell.use_bias else []
+    gates = gates + biases[0] if biases else gates
     live = None
     if masks := jax.tree.leaves(mask):
         live = masks[0].astype(bool).reshape(sequences.shape[:2]).T[::direction, :, None]
