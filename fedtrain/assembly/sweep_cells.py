@@ -15,6 +15,7 @@ from fedtrain.report.comparison import INCIDENTAL
 from fedtrain.storage.folder import RunFolder
 from fedtrain.sweep import grid
 from fedtrain.sweep.cell_process import Job
+from fedtrain.sweep.cuda_support import has_cuda
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Cell:
             self.sweep.path(),
             None if has_own_code else process_key,
             time.time() + secs - (time.monotonic() - started_at) if secs else None,
+            has_cuda(config.backend.backend),
         )
 
     @property

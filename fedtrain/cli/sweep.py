@@ -18,14 +18,15 @@ from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.cli import flags
 from fedtrain.core.csv_text import csv_bytes
 from fedtrain.core.errors import UsageError
-from fedtrain.core.machine import share_of_cores
+from fedtrain.core.machine import nvidia_gpus, share_of_cores
 from fedtrain.core.settings import setting
 from fedtrain.loop.signals import Preempted, Preemption
 from fedtrain.storage.folder import RunFolder, open_folder
 from fedtrain.storage.lock import acquire_lock
 from fedtrain.storage.ownership import OwnFiles, Proof
-from fedtrain.sweep import cell_process, on_machine, plan
+from fedtrain.sweep import cards, cell_process, on_machine, plan
 from fedtrain.sweep.cell_process import Outcome
+from fedtrain.sweep.cuda_support import has_cuda
 from fedtrain.sweep.finished_cells import FinishedCells, is_note, note_name
 
 if TYPE_CHECKING:
@@ -52,7 +53,9 @@ class SweepSettings:
     )
     seeds: tuple[str, ...] = setting((), "The seeds of each combination. Default: --seed.")
     parallel: int | None = setting(
-        None, "Cells that run at once. Default: as many as cores and memory allow.", minimum=1
+        None,
+        "Cells that run at once. Default: as many as cores and memory allow, and a few to a GPU.",
+        minimum=1,
     )
     cell: int | None = setting(
         None, "Run only the cell of this index, from 0, as one task of a job array.", minimum=0
@@ -222,11 +225,19 @@ def _run_all(
         jobs = [cell.job(__name__, 1, started_at) for cell in cells]
         run_on_ray(jobs, settings.parallel, on_end, address=address, cores_per_cell=cores_per_cell)
         return
-    parallel = min(len(cells), settings.parallel or on_machine.cells_that_fit(cores_per_cell))
-    workers = share_of_cores(parallel * first.backend.kernel_threads)
-    on_machine.run_locally(
-        [cell.job(__name__, workers, started_at) for cell in cells], parallel, on_end
+    gpus, room = nvidia_gpus(), on_machine.cells_that_fit(cores_per_cell)
+    on_gpus = gpus and any(
+        has_cuda(config.Config.from_flags(cell.given()).backend.backend) for cell in cells
     )
+    if on_gpus:
+        room = min(room, cards.cells_that_fit(gpus))
+    parallel = min(len(cells), settings.parallel or room)
+    if on_gpus:
+        _log.info("%s", cards.describe(gpus, parallel))
+    workers = share_of_cores(parallel * first.backend.kernel_threads)
+    jobs = [cell.job(__name__, workers, started_at) for cell in cells]
+    # Dealt in any case: that costs nothing, and a backend may find CUDA where we did not.
+    on_machine.run_locally(jobs, cards.deal(gpus, parallel), on_end)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 _LIST_GPUS = ("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader")
 _LIST_GPUS_SECS = 10  # It takes seconds to wake idle cards, and hangs on a broken driver.
 _USUAL_GPU_MIB = 16 << 10
+_CUDA_CONTEXT_MIB = 1 << 10  # What a process holds on a card beyond the limit of its allocator.
+_MEMORY_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,20 @@ def nvidia_gpus() -> list[Gpu]:
             break  # CUDA also stops at the first that it does not know.
         gpus.append(dataclasses.replace(named[0], id=word))
     return gpus
+
+
+def share_of_gpu(sharers: int, gpu: Gpu | None = None) -> dict[str, str]:
+    """Returns the variables that hold JAX to its share of a card, by default the first visible.
+
+    There are none if the user has set a share, under either name: JAX refuses to have both.
+    """
+    if sharers < 2 or any(map(os.environ.get, _MEMORY_FRACTIONS)):
+        return {}
+    gpu = gpu or next(iter(nvidia_gpus()), None)
+    context = _CUDA_CONTEXT_MIB / (gpu.memory_mib if gpu else _USUAL_GPU_MIB)
+    share = 0.95 / sharers
+    # On a crowded card the contexts would leave nothing, and a small model may still fit.
+    return {_MEMORY_FRACTIONS[0]: f"{max(share - context, share / 4):.3g}"}
 
 
 def _cards_by_index() -> dict[str, Gpu]:

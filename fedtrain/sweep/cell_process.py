@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, cast
 
@@ -39,6 +39,7 @@ class Job:
     # Jobs share a process only if this is equal. None is for users' code, which may keep state.
     process_key: str | None
     deadline: float | None = None  # The `time.time()` by which it must have saved and left.
+    can_use_gpu: bool = False
 
     @property
     def log_name(self) -> str:
@@ -60,7 +61,8 @@ class Outcome:
 class CellProcess:
     """The parent's end. One thread at a time runs jobs; any may call `terminate`."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables  # Added to its environment.
         self._process: subprocess.Popen[str] | None = None
         self._key: str | None = None
         self._jobs_left = 0
@@ -83,7 +85,7 @@ class CellProcess:
     def _exchange(self, job: Job, log_path: str) -> int:
         if self._process is None or not self._fits(job):
             self.close()
-            self._process = _start_process(job.program)
+            self._process = _start_process(job.program, self._variables)
             self._key, self._jobs_left = job.process_key, _CELLS_PER_PROCESS
         process = self._process
         if self._is_terminated:  # Just as this job was starting.
@@ -144,7 +146,7 @@ def _last_words(log: Path, start: int) -> str:
     return "\n".join(lines[errors[-1] :][:10] if errors else lines[-1:]).removeprefix("error: ")
 
 
-def _start_process(program: str) -> subprocess.Popen[str]:
+def _start_process(program: str, variables: Mapping[str, str]) -> subprocess.Popen[str]:
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", program],
@@ -152,7 +154,7 @@ def _start_process(program: str) -> subprocess.Popen[str]:
         stdout=subprocess.PIPE,
         text=True,
         bufsize=1,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
         process_group=0,  # Ctrl-C goes to the parent alone, which passes it on once.
     )
 

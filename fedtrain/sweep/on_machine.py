@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fedtrain.core.machine import usable_cores
 from fedtrain.sweep.cell_process import CellProcess, Job, Outcome
@@ -16,9 +16,14 @@ def cells_that_fit(cores_per_cell: int) -> int:
     return max(1, min(usable_cores() // cores_per_cell, memory // _BYTES_PER_CELL))
 
 
-def run_locally(jobs: Sequence[Job], parallel: int, on_end: Callable[[Outcome], None]) -> None:
-    """Interrupted by an exception, it lets the cells in flight save before passing that on."""
-    workers = [CellProcess() for _ in range(parallel)]
+def run_locally(
+    jobs: Sequence[Job], variables: Sequence[Mapping[str, str]], on_end: Callable[[Outcome], None]
+) -> None:
+    """Keeps a process for each entry of `variables`, which is added to its environment.
+
+    Interrupted by an exception, it lets the cells in flight save before passing that on.
+    """
+    workers = [CellProcess(own) for own in variables]
     idle: queue.SimpleQueue[CellProcess] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -30,7 +35,7 @@ def run_locally(jobs: Sequence[Job], parallel: int, on_end: Callable[[Outcome], 
         finally:
             idle.put(worker)
 
-    threads = concurrent.futures.ThreadPoolExecutor(parallel, "fedtrain-sweep")
+    threads = concurrent.futures.ThreadPoolExecutor(len(workers), "fedtrain-sweep")
     try:
         for done in concurrent.futures.as_completed([threads.submit(run, job) for job in jobs]):
             on_end(done.result())

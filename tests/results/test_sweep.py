@@ -10,6 +10,7 @@ import pytest
 
 from fedtrain.checkpoint.reading import find_checkpoint, load_checkpoint
 from fedtrain.sweep import grid
+from tests.fake_gpus import CARDS, put_nvidia_smi
 from tests.support import REPO, read_results, run_cli, snapshot, start_cli
 
 CELLS = [f"client_learning_rate={rate},seed={seed}" for rate in ("0.1", "0.5") for seed in (0, 1)]
@@ -39,8 +40,11 @@ def study(flags):
 
 @pytest.fixture(scope="module")
 def unbroken(study, tmp_path_factory):
+    """Its cells share a made-up card, and those that are compared with them have none."""
     root = tmp_path_factory.mktemp("unbroken")
-    outcome = run_cli(*study, f"--root_output_dir={root}", "--parallel=2")
+    with pytest.MonkeyPatch.context() as patch:
+        put_nvidia_smi(patch, tmp_path_factory.mktemp("driver"), CARDS[:1])
+        outcome = run_cli(*study, f"--root_output_dir={root}", "--parallel=2")
     return root / "sweep", outcome.stdout
 
 
@@ -70,6 +74,11 @@ def test_the_table_gives_the_mean_and_deviation_over_seeds(unbroken):
         assert row["finished"] == "2 of 2"
         assert cells[0].startswith(f"client_learning_rate={row['client_learning_rate']},")
         assert f"{mean:.3f} ± {deviation:.3f}" in printed
+
+
+def test_the_share_of_a_card_is_not_recorded(unbroken):
+    for content in filter(None, snapshot(unbroken[0]).values()):
+        assert b"MEM_FRACTION" not in content and b"GPU-aa11" not in content
 
 
 def test_killed_halfway_and_started_again_it_gives_the_same_table(study, unbroken, tmp_path):

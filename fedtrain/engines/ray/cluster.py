@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import socket
@@ -47,6 +48,24 @@ def connect(address: str | None, cpus: int | None = None) -> Iterator[Any]:
         yield ray
 
 
+def sharers_of_a_gpu(ray: Any, processes: int, cores_each: int) -> int:
+    """Returns how many must share a card for `processes` to run at once, or 0 if none can have one.
+
+    Ray fills one card before the next, so counting any that have no cores would leave cards idle.
+    """
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node for node in nodes if node.get("GPU") and node.get("CPU", 0) >= cores_each]
+    if not nodes:
+        return 0
+    room = sum(node["CPU"] // cores_each for node in nodes)
+    return math.ceil(min(processes, room) / sum(node["GPU"] for node in nodes))
+
+
+def gpu_fraction(sharers: int) -> float:
+    """Rounded down to Ray's four decimals, so that all of them fit."""
+    return sharers and 10_000 // sharers / 10_000
+
+
 def _import_ray(address: str | None) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
@@ -74,8 +93,11 @@ def _sigterm_kept() -> Iterator[None]:
 
 def _start(ray: Any, cpus: int | None) -> None:
     _log.info("Starting Ray on this machine")
+    # Ray would take -1, which hides every card, for the id of one.
+    gpus = 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1" else None
+    cpus = cpus or usable_cores()
     try:
-        ray.init("local", num_cpus=cpus or usable_cores(), include_dashboard=False, **_QUIET)
+        ray.init("local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, **_QUIET)
     except Exception as error:
         raise FedtrainError(f"Ray did not start on this machine: {error}") from error
 

@@ -1,6 +1,7 @@
 """Keeps as many actors as there is room and work for, while nodes come and go."""
 
 import logging
+import os
 import time
 from concurrent.futures import Future
 from typing import Any
@@ -9,7 +10,9 @@ import ray
 from ray import exceptions
 
 from fedtrain.core.errors import FedtrainError
+from fedtrain.core.machine import share_of_gpu
 from fedtrain.engines.ray.actor import ClientActor, DriverBackend, Sample
+from fedtrain.engines.ray.cluster import gpu_fraction, sharers_of_a_gpu
 from fedtrain.engines.ray.shipping import PackedSetup
 
 _log = logging.getLogger(__name__)
@@ -43,6 +46,21 @@ def result_of(future: Future[Any]) -> Any:
         raise WorkerLostError(str(error).strip()) from error
 
 
+class _PlacedActor(ClientActor):
+    """Keeps to the part of a GPU that it asked for. Ray itself only counts."""
+
+    def __init__(self, sharers: int, stays_on_cpu: bool) -> None:
+        os.environ.update({"CUDA_VISIBLE_DEVICES": ""} if stays_on_cpu else share_of_gpu(sharers))
+
+
+def _passed_over_a_gpu(driver: DriverBackend) -> bool:
+    """A driver on the CPU of a node that has no GPU shows nothing about the other nodes."""
+    if driver.description.get("device") != "CPU":
+        return False
+    here = ray.get_runtime_context().get_node_id()
+    return any(node["NodeID"] == here and node["Resources"].get("GPU") for node in ray.nodes())
+
+
 class ActorPool:
     """`ready` holds the actors that can take work."""
 
@@ -54,12 +72,12 @@ class ActorPool:
         self._start_arguments = ray.put(setup), ray.put(sample), driver
         self._workers = workers
         self._driver = driver.description
-        self._needs = {"CPU": driver.kernel_threads}
-        if ray.cluster_resources().get("GPU"):
+        self._cores = driver.kernel_threads
+        self._stays_on_cpu = _passed_over_a_gpu(driver)
+        self._needs: dict[str, float] = {"CPU": self._cores}
+        if not self._stays_on_cpu and sharers_of_a_gpu(ray, 1, self._cores):
             self._needs["GPU"] = 1
-        self._actor_class: Any = ray.remote(
-            num_cpus=self._needs["CPU"], num_gpus=self._needs.get("GPU", 0)
-        )(ClientActor)
+        self._actor_class: Any = ray.remote(num_cpus=self._cores)(_PlacedActor)
         self._room, self._counted_at = 0, -float("inf")
         self._reported_at = time.monotonic()
         self._failed_starts = 0  # In a row.
@@ -72,9 +90,8 @@ class ActorPool:
         for future in [future for future in self._starting if future.done()]:
             self._admit(future, self._starting.pop(future), wanted)
         # Actors beyond the cluster's room wait for it, which tells an autoscaler to add nodes.
-        while len(self.ready) + len(self._starting) < wanted:
-            actor = self._actor_class.remote()
-            self._starting[actor.start.remote(*self._start_arguments).future()] = actor
+        if (missing := wanted - len(self.ready) - len(self._starting)) > 0:
+            self._ask_for(missing, wanted)
         if self.ready:
             self._reported_at = time.monotonic()
         elif time.monotonic() > self._reported_at + _REPORT_WAITING_EVERY_SECS:
@@ -99,6 +116,17 @@ class ActorPool:
         for actor in (*self.ready, *self._starting.values()):
             ray.kill(actor)
         self.ready, self._starting = [], {}
+
+    def _ask_for(self, count: int, wanted: int) -> None:
+        sharers = 0
+        if "GPU" in self._needs:
+            # Only --workers makes actors share. With every card lost, they wait for a new one.
+            sharers = sharers_of_a_gpu(ray, wanted if self._workers else 1, self._cores) or 1
+            self._needs["GPU"] = gpu_fraction(sharers)
+        placed = self._actor_class.options(num_gpus=gpu_fraction(sharers))
+        for _ in range(count):
+            actor = placed.remote(sharers, self._stays_on_cpu)
+            self._starting[actor.start.remote(*self._start_arguments).future()] = actor
 
     def _admit(self, future: Future[Any], actor: Actor, wanted: int) -> None:
         try:
