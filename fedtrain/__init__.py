@@ -15,6 +15,7 @@ _PUBLIC_NAMES = {
     "FedAvg": "fedtrain.algorithms.fedavg",
     "FedtrainError": "fedtrain.core.errors",
     "STOP": "fedtrain.loop.hook_protocol",
+    "Sampler": "fedtrain.algorithms.samplers",
     "ServerState": "fedtrain.core.state",
     "UsageError": "fedtrain.core.errors",
     "create_process": "fedtrain.assembly.process",

@@ -15,14 +15,17 @@ from fedtrain.algorithms.fedsgd import FedSGD
 from fedtrain.algorithms.flars_clients import FlarsClients
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.mime_lite import MimeLite
+from fedtrain.algorithms.samplers import MinSeparation, Poisson, PowerOfChoice, Sampler
 from fedtrain.algorithms.scaffold import Scaffold
 from fedtrain.algorithms.settings import (
     OPTIMIZER_ARGUMENTS,
     AggregatorChoice,
     AlgorithmChoice,
+    ClockSettings,
     LocalTraining,
     OptimizerArguments,
     RoundSettings,
+    SamplerChoice,
 )
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
@@ -42,6 +45,14 @@ ALGORITHMS: dict[str, type[FedAvg]] = {
     "scaffold": Scaffold,
     "mime_lite": MimeLite,
 }
+SAMPLERS: dict[str, type[Sampler]] = {
+    "uniform": Sampler,
+    "poisson": Poisson,
+    "power_of_choice": PowerOfChoice,
+    "min_separation": MinSeparation,
+}
+# The flags that may name a class of the user's, and what that must be a subclass of.
+OWN_CLASSES: dict[str, type] = {"algorithm": FedAvg, "sampler": Sampler}
 # What --aggregator can name.
 STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Zeroing, Clipping)}
 COMBINERS: dict[str, type[Combiner]] = {c.name: c for c in (Mean, Median, TrimmedMean, Krum)}
@@ -57,6 +68,7 @@ SECTIONS = (
     Section("Optimizers.", (ClientOptimizerSettings, ServerOptimizerSettings, OptimizerArguments)),
     Section("Algorithms.", (AlgorithmChoice, *ALGORITHMS.values())),
     Section("Aggregators.", (AggregatorChoice, *_LINKS)),
+    Section("Who takes part, and when.", (SamplerChoice, *SAMPLERS.values(), ClockSettings)),
 )
 OPTIONS = options_of(*SECTIONS)
 
@@ -64,18 +76,21 @@ OPTIONS = options_of(*SECTIONS)
 def choose_method(
     flags: Mapping[str, Any],
     make_optimizer: Callable[[OptimizerSettings], Optimizer],
-    own_algorithm: FedAvg | None = None,
+    algorithm: FedAvg | None = None,
+    sampler: Sampler | None = None,
 ) -> Method:
     """Returns the method that the flags describe, if it makes sense.
 
     Args:
       flags: Values by flag name. Those that are left out have their defaults.
       make_optimizer: Builds one side's optimizer. Only a caller above can build those of Keras.
-      own_algorithm: The user's. Until that is loaded, FedAvg stands in for a `file.py:Class`.
+      algorithm: The user's. Until that is loaded, FedAvg stands in for a `file.py:Class`.
+      sampler: Likewise.
     """
     flags = {
         name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()
     }
+    own_algorithm = algorithm
     kind, algorithm_flag = _algorithm_kind(flags, own_algorithm)
     if flags["server_learning_rate"] is None:
         flags["server_learning_rate"] = kind.default_server_rates.get(flags["server_optimizer"])
@@ -87,11 +102,15 @@ def choose_method(
     )
     aggregator = _aggregator(flags)
     chosen = values_of(*([] if own_algorithm else [algorithm]), *aggregator.links)
+    if sampler is None:
+        sampler = build(_sampler_kind(flags["sampler"]), flags)
+        chosen |= values_of(sampler)
     _refuse_unused(flags, chosen)
     others = options_of(OptimizerArguments, *SECTIONS[2:])
     switch = aggregator.combiner.switched_on_by
     return Method(
         round=build(RoundSettings, flags),
+        clock=build(ClockSettings, flags),
         local_training=build(LocalTraining, flags),
         client=client,
         server=server,
@@ -99,27 +118,34 @@ def choose_method(
         server_optimizer=make_optimizer(server),
         algorithm=algorithm,
         aggregator=aggregator,
+        sampler=sampler,
         algorithm_flag=algorithm_flag,
         combiner_flag=f"--{switch}" if switch else f"--aggregator={flags['aggregator']}",
+        sampler_flag=f"--sampler={flags['sampler']}",
         other_flags={name: chosen.get(name, flags[name]) for name in others},
     )
 
 
-def load_algorithm(reference: str) -> FedAvg:
-    """Returns the user's own, given as `file.py:name` or `module:name`."""
-    found = user_code.load(reference, "--algorithm")
-    with user_code.blaming(f"--algorithm={reference}"):
-        return as_algorithm(found)
+def own_instance(flag: str, given: Any) -> Any:
+    """Returns the user's own algorithm or sampler.
+
+    It is given as `file.py:name`, `module:name`, a class that needs no arguments, or an instance.
+    """
+    if isinstance(given, str):
+        found = user_code.load(given, f"--{flag}")
+        with user_code.blaming(f"--{flag}={given}"):
+            return _instance(flag, found)
+    return _instance(flag, given)
 
 
-def as_algorithm(given: Any) -> FedAvg:
-    """Takes a subclass of `FedAvg` that needs no arguments, or an instance of one."""
-    if isinstance(given, type) and issubclass(given, FedAvg):
+def _instance(flag: str, given: Any) -> Any:
+    base = OWN_CLASSES[flag]
+    if isinstance(given, type) and issubclass(given, base):
         return given()
-    if not isinstance(given, FedAvg):
+    if not isinstance(given, base):
         raise UsageError(
-            f"{given!r} is not an algorithm. Give a subclass of fedtrain.FedAvg, or an instance "
-            "of one."
+            f"{given!r} is not {'an' if flag[0] == 'a' else 'a'} {flag}. Give a subclass of "
+            f"fedtrain.{base.__name__}, or an instance of one."
         )
     return given
 
@@ -144,6 +170,15 @@ def _algorithm_kind(flags: Mapping[str, Any], own: FedAvg | None) -> tuple[Any, 
             f"algorithm. Drop it, or --algorithm={name}."
         )
     return _SENDERS[extras], f"--server_optimizer={optimizer}"
+
+
+def _sampler_kind(name: str) -> type[Sampler]:
+    if name not in SAMPLERS and ":" not in name:
+        raise UsageError(
+            f"--sampler={name} is unknown. Choose from: {', '.join(SAMPLERS)}; or give your own "
+            "as file.py:Class."
+        )
+    return SAMPLERS.get(name, Sampler)
 
 
 def _aggregator(flags: Mapping[str, Any]) -> Chain:
@@ -175,11 +210,14 @@ def _aggregator(flags: Mapping[str, Any]) -> Chain:
 
 
 def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
-    """Refuses a flag of an algorithm or link that is not in use, which would be ignored."""
-    for name, option in options_of(*ALGORITHMS.values(), *_LINKS).items():
+    """Refuses a flag of a part that is not in use, which would be ignored."""
+    for name, option in options_of(*ALGORITHMS.values(), *SAMPLERS.values(), *_LINKS).items():
         if name not in chosen and flags[name] and flags[name] != option.default:
             needed = [
-                f"--algorithm={n}" for n, kind in ALGORITHMS.items() if name in options_of(kind)
+                f"--{flag}={choice}"
+                for flag, kinds in (("algorithm", ALGORITHMS), ("sampler", SAMPLERS))
+                for choice, kind in kinds.items()
+                if name in options_of(kind)
             ]
             needed += [
                 f"--{link.switched_on_by or f'aggregator={link.name}'}"

@@ -8,7 +8,8 @@ from typing import Any
 from fedtrain.algorithms.aggregators.base import require_population
 from fedtrain.algorithms.aggregators.chain import Chain
 from fedtrain.algorithms.fedavg import FedAvg
-from fedtrain.algorithms.settings import LocalTraining, RoundSettings
+from fedtrain.algorithms.samplers import Sampler, Sampling, sampling_of
+from fedtrain.algorithms.settings import ClockSettings, LocalTraining, RoundSettings
 from fedtrain.algorithms.work import refuse_extras
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import values_of
@@ -24,6 +25,7 @@ class Method:
     """`catalog.choose_method` makes one from flags."""
 
     round: RoundSettings
+    clock: ClockSettings
     local_training: LocalTraining
     client: ClientOptimizerSettings
     server: ServerOptimizerSettings
@@ -31,13 +33,16 @@ class Method:
     server_optimizer: Optimizer
     algorithm: FedAvg
     aggregator: Chain
-    # The flags that chose those last two, as messages quote them.
+    sampler: Sampler
+    # The flags that chose those last three, as messages quote them.
     algorithm_flag: str
     combiner_flag: str
+    sampler_flag: str
     other_flags: Mapping[str, Any]  # Their names and their own settings, chosen or not.
 
     def __post_init__(self) -> None:
         self._check_local_steps()
+        self._check_who_takes_part()
         if self.algorithm.sends_extras and self.aggregator.combiner.is_defence:
             noise = "the noise of " if self.aggregator.combiner.adds_noise else ""
             raise refuse_extras(self.algorithm_flag, noise + self.combiner_flag)
@@ -47,7 +52,12 @@ class Method:
                 f"Remove --client_weighting={self.weighting}, or set it to uniform."
             )
         for link in self.aggregator.links:
-            link.check_cohort(self.round.clients_per_round)
+            link.check_cohort(self.clock.buffer_size or self.round.clients_per_round)
+
+    @property
+    def needs_population(self) -> bool:
+        """Whether cohorts must be drawn inside the process, and not by its caller."""
+        return type(self.sampler) is not Sampler or bool(self.clock.client_profiles)
 
     @property
     def weighting(self) -> str:
@@ -83,7 +93,26 @@ class Method:
     def _uniform_because_of(self) -> str | None:
         if self.aggregator.combiner.needs_uniform_weights:
             return self.combiner_flag
+        if self.clock.buffer_size or self.sampler.needs_uniform_weights:
+            return "--buffer_size" if self.clock.buffer_size else self.sampler_flag
         return self.algorithm_flag if self.algorithm.needs_uniform_weights else None
+
+    def _check_who_takes_part(self) -> None:
+        sampling = sampling_of(self.sampler)
+        if self.aggregator.combiner.adds_noise and self.needs_population:
+            raise UsageError(f"{self.combiner_flag} needs --sampler=uniform and no clock.")
+        if not self.clock.buffer_size:
+            return
+        if sampling is Sampling.POISSON:
+            raise UsageError(
+                f"--buffer_size keeps a fixed number of clients at work, which {self.sampler_flag} "
+                "does not draw. Drop one of the two."
+            )
+        if self.algorithm.needs_population_size:
+            raise UsageError(
+                f"{self.algorithm_flag} needs the server's and the clients' states to change "
+                "together, which with --buffer_size they do not. Drop one of the two."
+            )
 
     def _check_local_steps(self) -> None:
         is_plain_sgd = self.client_optimizer == SGD()

@@ -1,27 +1,30 @@
 """A round, as every method runs it: sample, run the clients, aggregate, apply."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms import traffic
 from fedtrain.algorithms.aggregators.base import Updates
 from fedtrain.algorithms.columns import apart_from
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.sampling import Cohort
 from fedtrain.algorithms.server import ServerStep
+from fedtrain.algorithms.turns import Turns
 from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
 from fedtrain.core import nest, user_code
 from fedtrain.core.arrays import all_finite
-from fedtrain.core.device import HOST, on_host
+from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.randomness import derive_seed
-from fedtrain.core.state import Arrays, ServerState
+from fedtrain.core.state import ServerState
+from fedtrain.data.clients import Client
+from fedtrain.data.profiles import Profiles
 
 _log = logging.getLogger(__name__)
 
@@ -30,15 +33,16 @@ _log = logging.getLogger(__name__)
 class FederatedProcess:
     """`initialize` and `next` over a `ServerState`. It holds nothing that a round changes.
 
-    The state's `algorithm_state` is `{"server": the algorithm's, "clients": {id: a client's}}`.
+    The state's `algorithm_state` is `{"server": the algorithm's, "clients": {id: a client's}}`,
+    and has what `turns` keeps too.
     """
 
     engine: Engine
     method: Method
     seed: int
     population_size: int | None = None
-    # An algorithm from a file that a flag names fails in a few lines; one from Python, as it is.
-    blames_algorithm: bool = False
+    draws_cohorts: bool = False
+    profiles: Profiles | None = None
     # For a caller that takes a GPU's arrays in the state, and so saves a copy in each round.
     leaves_state_on_device: bool = False
 
@@ -48,6 +52,12 @@ class FederatedProcess:
     @functools.cached_property
     def _server(self) -> ServerStep:
         return ServerStep(self.method, self.population_size)
+
+    @functools.cached_property
+    def turns(self) -> Turns:
+        return Turns(
+            self.engine, self.method, self.profiles, self.population_size, self._run_clients
+        )
 
     def on_device(self) -> "FederatedProcess":
         """Returns this process with `leaves_state_on_device`, and checks nothing again."""
@@ -60,7 +70,7 @@ class FederatedProcess:
         for link in self.method.aggregator.links:
             link.check_model(model)
         weights = list(model.trainable.values())
-        with self._blaming():
+        with user_code.blaming_a_file(self.method.algorithm_flag):
             algorithm_state = self.method.algorithm.initialize(weights)
         return ServerState(
             model=model,
@@ -71,34 +81,46 @@ class FederatedProcess:
         )
 
     def next(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, dict[str, Any]]:
-        """Runs one round on clients, `(x, y)` pairs or batched data sets."""
-        state, clients = self._sample(state, cohort)
+        """Runs one round on clients, `(x, y)` pairs or batched data sets.
+
+        A process that `draws_cohorts` takes all clients instead, the same list in every round.
+        """
+        links = self.method.aggregator.states(state.aggregator_state, state.round_num)
+        state = dataclasses.replace(state, round_num=state.round_num + 1, aggregator_state=links)
         # An overflow is found by looking at the outcome, and reported as such.
-        with self._blaming(), np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            results = self._run_clients(state, clients)
-            delta, aggregator_state, aggregator_metrics = self._aggregate(state, clients, results)
-            new, is_finite, update_norm = (
-                self._server.apply(state, delta, results) if delta else (state, True, None)
-            )
-        streak = self._non_finite_streak(state, results, is_finite)
-        new = dataclasses.replace(new, aggregator_state=aggregator_state, non_finite_rounds=streak)
-        costs = self._metrics(state, clients, results, is_finite, update_norm)
-        of_model = apart_from(aggregator_metrics, results.metrics.items())
-        new = new if self.leaves_state_on_device or results.device is HOST else on_host(new)
-        return new, {**of_model, **aggregator_metrics, **costs}
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            new, metrics = self._round(state, cohort)
+        is_fetched = self.engine.uses_gpu and not self.leaves_state_on_device
+        return on_host(new) if is_fetched else new, metrics
 
     def close(self) -> None:
         """Ends the engine's threads or actors. Threads also end with the interpreter."""
         self.engine.close()
 
-    def _sample(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, Cohort]:
-        """Opens the next round, and finds out which of its clients report."""
-        links = self.method.aggregator.states(state.aggregator_state, state.round_num)
-        state = dataclasses.replace(state, round_num=state.round_num + 1, aggregator_state=links)
-        dropout_rate = self.method.round.client_dropout_rate
-        return state, Cohort.of(cohort, dropout_rate, state.seed, state.round_num)
+    def _round(self, state: ServerState, given: Any) -> tuple[ServerState, dict[str, Any]]:
+        state, cohort = self._sample(state, given)
+        results = self._run_clients(state, cohort.present)
+        if results.client_states and not cohort.has_ids:
+            raise UsageError(
+                "This algorithm keeps a state for each client, so it must know who is who. "
+                "Give the clients as fedtrain.ArrayClient(id, x, y)."
+            )
+        attendance = cohort.attendance(results)
+        return self._conclude(state, results, results, len(cohort.sampled), attendance)
 
-    def _run_clients(self, state: ServerState, cohort: Cohort) -> ClientResults:
+    def _sample(self, state: ServerState, given: Any) -> tuple[ServerState, Cohort]:
+        """Finds out who takes part, and which of them report."""
+        if "in_flight" in state.algorithm_state:  # The run was asynchronous before this job.
+            parts = {key: v for key, v in state.algorithm_state.items() if key != "in_flight"}
+            state = dataclasses.replace(state, algorithm_state=parts)
+        if self.draws_cohorts:
+            return self.turns.cohort(state, given)
+        dropout_rate = self.method.round.client_dropout_rate
+        return state, Cohort.of(given, dropout_rate, state.seed, state.round_num)
+
+    def _run_clients(
+        self, state: ServerState, clients: Sequence[Client], keeps_each: bool = False
+    ) -> ClientResults:
         work = ClientWork(
             weights=state.model,
             round_num=state.round_num,
@@ -109,25 +131,54 @@ class FederatedProcess:
             algorithm_state=state.algorithm_state["server"],
             aggregator=self.method.aggregator,
             aggregator_state=state.aggregator_state,
+            keeps_each=keeps_each,
         )
         saved = state.algorithm_state["clients"]
-        states = {client.id: saved[client.id] for client in cohort.present if client.id in saved}
-        results = self.engine.run_clients(work, cohort.present, states)
-        if results.client_states and not cohort.has_ids:
-            raise UsageError(
-                "This algorithm keeps a state for each client, so it must know who is who. "
-                "Give the clients as fedtrain.ArrayClient(id, x, y)."
-            )
-        return results
+        states = {client.id: saved[client.id] for client in clients if client.id in saved}
+        with user_code.blaming_a_file(self.method.algorithm_flag):
+            return self.engine.run_clients(work, clients, states)
 
-    def _aggregate(
-        self, state: ServerState, cohort: Cohort, results: ClientResults
-    ) -> tuple[Arrays | None, Any, Any]:
-        """Returns the update if any client finished, and the aggregator's state and metrics."""
-        aggregator = self.method.aggregator
-        updates = Updates(
+    def _conclude(
+        self,
+        state: ServerState,
+        reported: ClientResults,
+        trained: ClientResults,
+        num_sampled: int,
+        attendance: dict[str, Any],
+    ) -> tuple[ServerState, dict[str, Any]]:
+        """Aggregates and applies what was reported, and returns the round's metrics too.
+
+        Only in an asynchronous round are those that reported not those that trained.
+        """
+        method, links = self.method, state.aggregator_state
+        new, is_finite, norm = state, True, None
+        if reported.finished:
+            delta = method.aggregator.combine(links, self._updates(state, reported, num_sampled))
+            with user_code.blaming_a_file(method.algorithm_flag):
+                new, is_finite, norm = self._server.apply(state, delta, reported)
+        links, ours = method.aggregator.advance(links, self._updates(state, trained, num_sampled))
+        streak = self._non_finite_streak(state, reported, is_finite)
+        returned = traffic.bytes_of_update(state, method.aggregator)
+        returned += traffic.bytes_beside_update(state, reported)
+        ours = {
+            **ours,
+            **attendance,
+            "num_non_finite": len(reported.non_finite),
+            "update_non_finite": int(not is_finite),
+            "bytes_down": num_sampled * traffic.bytes_down(state),
+            "bytes_up": len(reported.finished) * returned,
+            "client_learning_rate": method.client.rate(state.round_num),
+            "server_learning_rate": method.server.rate(state.round_num),
+            **({} if norm is None else {"update_norm": norm}),
+            **({"simulated_time": state.algorithm_state["time"]} if self.profiles else {}),
+        }
+        new = dataclasses.replace(new, aggregator_state=links, non_finite_rounds=streak)
+        return new, {**apart_from(ours, trained.metrics.items()), **ours}
+
+    def _updates(self, state: ServerState, results: ClientResults, num_sampled: int) -> Updates:
+        return Updates(
             num_finished=len(results.finished),
-            num_sampled=len(cohort.sampled),
+            num_sampled=num_sampled,
             weighted_sum=results.delta,
             total_weight=results.total_weight,
             each=list(results.each_delta.values()),
@@ -136,8 +187,6 @@ class FederatedProcess:
             seed=derive_seed(state.seed, state.round_num, purpose="aggregators"),
             device=results.device,
         )
-        delta = aggregator.combine(state.aggregator_state, updates) if results.finished else None
-        return delta, *aggregator.advance(state.aggregator_state, updates)
 
     def _non_finite_streak(self, state: ServerState, results: ClientResults, finite: bool) -> int:
         if finite and results.finished:
@@ -146,37 +195,6 @@ class FederatedProcess:
             return state.non_finite_rounds
         culprit = "every client's training" if finite else "the server's update"
         return count_non_finite_round(state, self.method.round.max_non_finite_rounds, culprit)
-
-    def _metrics(
-        self,
-        state: ServerState,
-        cohort: Cohort,
-        results: ClientResults,
-        is_finite: bool,
-        update_norm: float | None,
-    ) -> dict[str, Any]:
-        model = state.model
-        statistics = [
-            w for i, w in enumerate(model.non_trainable.values()) if i in results.statistics
-        ]
-        sent = _bytes((model, state.algorithm_state["server"]))
-        returned = self.method.aggregator.encoded_bytes(list(model.trainable.values()))
-        returned += _bytes((results.extras, statistics))
-        return {
-            **cohort.attendance(results),
-            "num_non_finite": len(results.non_finite),
-            "update_non_finite": int(not is_finite),
-            "bytes_down": len(cohort.sampled) * sent,
-            "bytes_up": len(results.finished) * returned,
-            "client_learning_rate": self.method.client.rate(state.round_num),
-            "server_learning_rate": self.method.server.rate(state.round_num),
-            **({} if update_norm is None else {"update_norm": update_norm}),
-        }
-
-    def _blaming(self) -> contextlib.AbstractContextManager[None]:
-        if self.blames_algorithm:
-            return user_code.blaming(self.method.algorithm_flag)
-        return contextlib.nullcontext()
 
 
 def count_non_finite_round(state: ServerState, limit: int, culprit: str) -> int:
@@ -192,7 +210,3 @@ def count_non_finite_round(state: ServerState, limit: int, culprit: str) -> int:
         )
     _log.warning("Round %d: %s gave NaN or infinity, and is left out.", state.round_num, culprit)
     return count
-
-
-def _bytes(nest: Any) -> int:
-    return sum(array.nbytes for array in arrays_in(nest))

@@ -27,21 +27,32 @@ def sample_cohort(clients: Sequence[T], size: int, seed: int, round_num: int) ->
       >>> fedtrain.sample_cohort(range(100), 5, seed=3, round_num=1)
       [2, 54, 57, 61, 74]
     """
-    if not 0 < size <= len(clients):
-        raise UsageError(
-            f"Cannot sample {size} clients a round from {len(clients)}. "
-            f"Set --clients_per_round to between 1 and {len(clients)}."
-        )
+    check_cohort_size(size, len(clients))
     rng = derive_rng(seed, round_num, purpose="cohort")
     drawn = rng.choice(len(clients), size, replace=False, shuffle=False)
     return [clients[index] for index in sorted(drawn.tolist())]
 
 
+def check_cohort_size(size: int, population_size: int) -> None:
+    if not 0 < size <= population_size:
+        raise UsageError(
+            f"Cannot sample {size} clients a round from {population_size}. "
+            f"Set --clients_per_round to between 1 and {population_size}."
+        )
+
+
+def drops_out(client_id: str, rate: float, seed: int, round_num: int, draw: int = 0) -> bool:
+    """`draw` counts the times that the round has sampled before."""
+    purpose = f"client dropout {draw}" if draw else "client dropout"
+    return bool(rate) and derive_seed(seed, round_num, client_id, purpose) < rate * 2**63
+
+
 @dataclasses.dataclass(frozen=True)
 class Cohort:
     sampled: list[Client]
-    present: list[Client]  # Those that do not drop out.
+    present: list[Client]  # Those that neither drop out nor are late.
     has_ids: bool  # False if some were given as bare examples, and so are named by position.
+    late: frozenset[str] | None = None  # None without a deadline.
 
     @classmethod
     def of(cls, given: Iterable[Any], dropout_rate: float, seed: int, round_num: int) -> "Cohort":
@@ -54,20 +65,17 @@ class Cohort:
                     f"The cohort has {count} clients with the id {client_id!r}. Give each client "
                     "an id of its own, and sample without replacement."
                 )
-        present = [
-            client
-            for client in sampled
-            if not dropout_rate
-            or derive_seed(seed, round_num, client.id, "client dropout") >= dropout_rate * 2**63
-        ]
+        present = [c for c in sampled if not drops_out(c.id, dropout_rate, seed, round_num)]
         has_ids = all(made is client for made, client in zip(sampled, given, strict=True))
         return cls(sampled, present, has_ids)
 
     def attendance(self, results: ClientResults) -> dict[str, Any]:
         """Returns the round's metrics on what became of the clients."""
+        late = self.late or frozenset()
         return {
             "num_finished": len(results.finished),
-            "num_dropped": len(self.sampled) - len(self.present),
+            "num_dropped": len(self.sampled) - len(self.present) - len(late),
             "num_empty": len(results.empty),
-            **results.outcomes(self.sampled),
+            **({} if self.late is None else {"num_late": len(late)}),
+            **results.outcomes(self.sampled, late),
         }

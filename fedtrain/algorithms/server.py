@@ -73,6 +73,7 @@ class ServerStep:
             {name: new.statistics.get(i, w) for i, (name, w) in enumerate(non_trainable.items())},
         )
         algorithm_state = {
+            **state.algorithm_state,
             "server": new.algorithm_state[0] if new.algorithm_state else own_state,
             "clients": clients | results.client_states if results.client_states else clients,
         }

@@ -22,7 +22,7 @@ class RoundSettings:
     client_weighting: str | None = setting(
         None,
         "What a client's update is weighted by. Default: examples, but uniform for scaffold, "
-        "median, trimmed_mean, krum and differential privacy.",
+        "median, trimmed_mean, krum, power_of_choice, --buffer_size and differential privacy.",
         choices=["examples", "tokens", "uniform"],
     )
     max_non_finite_rounds: int = setting(
@@ -35,6 +35,55 @@ class RoundSettings:
     def __post_init__(self) -> None:
         if self.client_dropout_rate == 1:
             raise UsageError("With --client_dropout_rate=1 no client ever reports. Set it below 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplerChoice:
+    sampler: str = setting(
+        "uniform",
+        "uniform, poisson, power_of_choice, min_separation, or your own as file.py:Class.",
+        added_later=True,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ClockSettings:
+    """How long clients take, in simulated time, and whether the server waits for them."""
+
+    client_profiles: str | None = setting(
+        None,
+        "Simulate a clock. Give lognormal, or a table with the columns client and "
+        "secs_per_example, and perhaps bytes_per_sec, available_from and available_until.",
+        added_later=True,
+    )
+    round_deadline_secs: float | None = setting(
+        None,
+        "Clients that would take longer than this, in simulated time, do not report.",
+        minimum=0,
+        positive=True,
+        finite=True,
+        added_later=True,
+    )
+    buffer_size: int | None = setting(
+        None,
+        "Asynchronous rounds (FedBuff): --clients_per_round are at work, and the server steps "
+        "when this many have reported.",
+        minimum=1,
+        added_later=True,
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("round_deadline_secs", "buffer_size"):
+            if getattr(self, name) and not self.client_profiles:
+                raise UsageError(
+                    f"--{name} needs to know how long clients take. Add "
+                    "--client_profiles=lognormal, or a table of your own."
+                )
+        if self.round_deadline_secs and self.buffer_size:
+            raise UsageError(
+                "With --buffer_size the server waits for no client, so --round_deadline_secs has "
+                "no round to end. Drop one of the two."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,11 +45,17 @@ class ClientWork:
     algorithm_state: Any = None
     aggregator: Chain = dataclasses.field(default_factory=Chain)
     aggregator_state: States = dataclasses.field(default_factory=lambda: Chain().states({}, 0))
+    keeps_each: bool = False  # Whether all that each client sends is wanted apart, to be held.
+
+    @property
+    def is_summed(self) -> bool:
+        return not (self.keeps_each or self.aggregator.combiner.needs_each_update)
 
     @property
     def is_plain_mean(self) -> bool:
         """Whether a backend may sum the clients' changes by itself, without calling `run`."""
-        return has_mark(self.algorithm.client_update, only_trains) and self.aggregator.is_plain_mean
+        is_plain = self.is_summed and self.aggregator.is_plain_mean
+        return is_plain and has_mark(self.algorithm.client_update, only_trains)
 
     @property
     def is_traceable(self) -> bool:
@@ -66,7 +72,11 @@ class ClientWork:
         self._check(update, name)
         delta = conform(update.delta, [*self.weights.trainable.values()], f"{name}.client_update")
         # Judged here, since a stage such as zeroing would hide an infinite update.
-        norm, is_finite = (None, True) if self.aggregator.is_plain_mean else checked_norm(delta)
+        norm, is_finite = (
+            (None, True)
+            if self.is_summed and self.aggregator.is_plain_mean
+            else checked_norm(delta)
+        )
         is_finite &= all_finite(arrays_in(update.state))
         with np.errstate(over="ignore", invalid="ignore"):
             rng_for = functools.partial(client.rng, STAGES)
@@ -133,6 +143,7 @@ class ClientResults:
 
     # By client id. `each_delta` stands in place of `delta` where the combiner needs it.
     each_delta: dict[str, Arrays] = dataclasses.field(default_factory=dict)
+    each_others: dict[str, Any] = dataclasses.field(default_factory=dict)  # As in `Unsummed`.
     client_states: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Likewise, of those that finished, where the backend could tell.
     losses: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -162,6 +173,7 @@ class ClientResults:
         _add_arrays(self.metric_sums, other.metric_sums, HOST)
         self.num_examples += other.num_examples
         self.each_delta.update(other.each_delta)
+        self.each_others.update(other.each_others)
         self.client_states.update(other.client_states)
         self.blank_example = self.blank_example or other.blank_example
 
@@ -176,11 +188,12 @@ class ClientResults:
         self.losses.update(other.losses)
         self.update_norms.update(other.update_norms)
 
-    def outcomes(self, sampled: Sequence[Client]) -> dict[str, list[Any]]:
+    def outcomes(self, sampled: Sequence[Client], late: Iterable[str] = ()) -> dict[str, list[Any]]:
         """Returns a round's metrics by client. They are lists, since a dict would make columns."""
         ids = [client.id for client in sampled]
         reasons = {
             **dict.fromkeys(self.finished),
+            **dict.fromkeys(late, "late"),
             **dict.fromkeys(self.empty, "empty"),
             **dict.fromkeys(self.non_finite, "non_finite"),
         }

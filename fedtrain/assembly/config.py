@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtrain.algorithms import catalog
-from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
-from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.backends.settings import BackendSettings
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.settings import CheckpointSettings, WarmStartSettings
@@ -27,7 +25,9 @@ from fedtrain.core.settings import (
     text_of,
     values_of,
 )
+from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.data import named
+from fedtrain.data.profiles import LOGNORMAL
 from fedtrain.data.settings import DataSettings
 from fedtrain.engines.settings import EngineSettings
 from fedtrain.hooks.settings import HookSettings
@@ -106,13 +106,13 @@ class Config:
     model_flags: Mapping[str, Any]  # As they were given: only the model's code has their types.
 
     @classmethod
-    def from_flags(cls, *layers: Mapping[str, Any], algorithm: FedAvg | None = None) -> "Config":
-        """Takes values by flag name, later layers over earlier ones, and the user's algorithm."""
+    def from_flags(cls, *layers: Mapping[str, Any], **own: Any) -> "Config":
+        """Takes values by flag name, later layers over earlier ones, and `OWN_CLASSES`."""
         values = merge(*layers)
         return cls(
             run=build(RunSettings, values),
             data=build(DataSettings, values),
-            method=catalog.choose_method(values, keras_optimizer.from_settings, algorithm),
+            method=catalog.choose_method(values, keras_optimizer.from_settings, **own),
             hooks=build(HookSettings, values),
             checkpoints=build(CheckpointSettings, values),
             warm_start=build(WarmStartSettings, values),
@@ -130,10 +130,17 @@ class Config:
         own = {
             "baseline": self.run.baseline != "none",
             "finetune_epochs": self.hooks.finetune_epochs,
+            "client_profiles": self.method.clock.client_profiles,
+            "sampler": self.method.needs_population,
         }
         for flag, is_used in own.items():
             if is_used and self.engine.engine == "tff":
                 raise UsageError(f"--{flag} does not run on --engine=tff. Use --engine=local.")
+        if self.run.baseline != "none" and self.method.needs_population:
+            raise UsageError(
+                f"--baseline={self.run.baseline} has no server to choose clients or wait for them. "
+                "Leave out --sampler and --client_profiles."
+            )
 
     @property
     def name(self) -> str:
@@ -154,11 +161,15 @@ class Config:
         values = {name: found[name] for name in OPTIONS}
         values["exp_name"] = self.name
         values["hooks"] = tuple(map(user_code.absolute, self.hooks.hooks))
-        for name in ("model", "algorithm"):
+        for name in ("model", *catalog.OWN_CLASSES):
             values[name] = values[name] and user_code.absolute(values[name])
         for name in ("data", "test_data", "data_cache_dir"):
             if values[name] not in (None, FROM_PYTHON, *named.NAMES):
                 values[name] = os.path.abspath(os.path.expanduser(values[name]))
+        if _is_table(values["client_profiles"]):
+            values["client_profiles"] = os.path.abspath(
+                os.path.expanduser(values["client_profiles"])
+            )
         return values
 
     def to_check(self, saved: Mapping[str, Any]) -> changes.Config:
@@ -169,7 +180,9 @@ class Config:
             on_change["rounds_per_eval"] = OnChange.NEEDS_CONSENT
         if "tff" in (self.engine.engine, saved.get("engine")):  # Its optimizers' state differs.
             on_change["engine"] = OnChange.NEEDS_NEW_RUN
-        for name in ("model", "algorithm"):
+        if all(_is_table(each.get("client_profiles")) for each in (values, saved)):
+            on_change["client_profiles"] = OnChange.FREE  # It may move. Its content is compared.
+        for name in ("model", *catalog.OWN_CLASSES):
             if _without_place(values[name]) == _without_place(saved.get(name)):
                 on_change[name] = OnChange.FREE
         if self.backend.backend == "jax":  # Its default is known only once the model is built.
@@ -238,6 +251,10 @@ def is_open_ended(name: str) -> bool:
 
 def _as_saved(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
+
+
+def _is_table(profiles: str | None) -> bool:
+    return profiles not in (None, LOGNORMAL)
 
 
 def _stem(path: str) -> str:

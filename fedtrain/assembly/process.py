@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import catalog
+from fedtrain.algorithms.buffered import BufferedProcess
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
@@ -18,16 +19,15 @@ from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
+from fedtrain.core.user_code import FROM_PYTHON, names_a_file
 from fedtrain.data.clients import Client
+from fedtrain.data.profiles import Profiles, load_profiles
 from fedtrain.engines.settings import EngineSettings
 from fedtrain.engines.threads import ThreadEngine
 from fedtrain.models import keras_optimizer
 from fedtrain.models.keras_internals import is_keras_2
 from fedtrain.optimizers import catalog as optimizers
 from fedtrain.optimizers.rules import Optimizer
-
-# Stands in a run's settings for something that a program passed as an object.
-FROM_PYTHON = "<python>"
 
 _OPTIONS = options_of(*catalog.SECTIONS, BackendSettings, EngineSettings)
 
@@ -54,6 +54,8 @@ def create_process(
         a name, `algorithm` takes a subclass of `fedtrain.FedAvg` or an instance; and an optimizer
         takes a Keras optimizer, or on the server `fedtrain.optimizers.FLARS(...)`, which then gives
         the learning rate. Without `backend`, a Keras that is already on JAX decides.
+        With `sampler`, which also takes a `fedtrain.Sampler`, or with `client_profiles`, the
+        process draws its own cohorts: give `next` the list of all clients.
 
     Example:
       >>> process = fedtrain.create_process(compiled_model, client_learning_rate=0.05)
@@ -69,10 +71,13 @@ def create_process(
         raise UsageError("fedtrain.run takes TFF's processes as they are. Build one with TFF.")
     backend = start_backend(computing, placing)
     method = method_of_keywords(settings)
+    profiles = load_profiles(path, seed) if (path := method.clock.client_profiles) else None
     engine = open_engine(backend, client_setup(method, model_fn, seed, computing), placing)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(engine.close)
-        process = federated_process(engine, method, seed, num_clients)
+        process = federated_process(
+            engine, method, seed, num_clients, profiles, "sampler" in settings
+        )
         on_failure.pop_all()
     return process
 
@@ -126,15 +131,16 @@ def open_engine(
 
 
 def federated_process(
-    engine: Engine, method: Method, seed: int, population_size: int | None
+    engine: Engine,
+    method: Method,
+    seed: int,
+    population_size: int | None,
+    profiles: Profiles | None = None,
+    draws_cohorts: bool = False,
 ) -> FederatedProcess:
-    name = method.flags()["algorithm"]
-    return FederatedProcess(engine, method, seed, population_size, names_a_file(name))
-
-
-def names_a_file(reference: str) -> bool:
-    """Whether a flag's value is `file.py:name` or `module:name`."""
-    return ":" in reference and not reference.startswith(FROM_PYTHON)
+    kind = BufferedProcess if method.clock.buffer_size else FederatedProcess
+    draws_cohorts |= method.needs_population
+    return kind(engine, method, seed, population_size, draws_cohorts, profiles)
 
 
 def reference_to(given: Any) -> str:
@@ -146,26 +152,27 @@ def method_of_keywords(
     keywords: Mapping[str, Any],
     adapt: Callable[[Any], tuple[Optimizer, float]] = keras_optimizer.from_object,
 ) -> Method:
-    """Takes flags by name, among which the algorithm and the optimizers may be objects.
+    """Takes flags by name. The algorithm, the sampler and the optimizers may be objects.
 
     `adapt` returns an optimizer object as an update rule, with its learning rate.
     """
-    flags, rules, algorithm = dict(keywords), {}, None
+    flags, rules = dict(keywords), {}
     for side in optimizers.SIDES:
         if not isinstance(flags.get(f"{side}_optimizer", ""), str):
             rules[side] = _take_optimizer(flags, side, adapt)
-    given = flags.get("algorithm", "")
-    if not isinstance(given, str):
-        algorithm, flags["algorithm"] = catalog.as_algorithm(given), reference_to(given)
-    elif names_a_file(given):
-        algorithm = catalog.load_algorithm(given)
+    own = {}
+    for flag in catalog.OWN_CLASSES:
+        given = flags.get(flag, "")
+        if not isinstance(given, str) or names_a_file(given):
+            own[flag] = catalog.own_instance(flag, given)
+            flags[flag] = given if isinstance(given, str) else reference_to(given)
     open_ended = [name for name in flags if optimizers.is_argument_flag(name)]
     arguments = [f"{name}={flags.pop(name)}" for name in open_ended]
     flags[OPTIMIZER_ARGUMENTS] = [*flags.get(OPTIMIZER_ARGUMENTS, ()), *arguments]
     return catalog.choose_method(
         checked_keywords(_OPTIONS, flags, "fedtrain.create_process"),
         lambda side: rules.get(side.name) or keras_optimizer.from_settings(side),
-        algorithm,
+        **own,
     )
 
 

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedtrain.algorithms.catalog import OWN_CLASSES
+from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.assembly import own_flags
 from fedtrain.checkpoint import changes, reading
@@ -107,27 +109,40 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
     else:
         method = process.method
         values = {**method.flags(), "seed": process.seed, "num_clients": process.population_size}
-        del values["clients_per_round"]  # The caller draws the cohorts.
+        if not process.draws_cohorts:
+            del values["clients_per_round"]
+        if process.profiles:
+            values["profiles_fingerprint"] = process.profiles.fingerprint
         settings = {name: (plain(value), OnChange.ANNOUNCED) for name, value in values.items()}
         settings |= announced("client_optimizer", method.client_optimizer)
         settings |= announced("server_optimizer", method.server_optimizer)
-        if is_own_algorithm(method.algorithm):
-            settings |= announced("algorithm", method.algorithm, every_attribute=True)
+        settings |= arguments_of_own_classes(method)
     settings |= given
     return {**settings, **own_flags.to_check({*settings, "model"})}
 
 
 def _changeable_part(process: Any) -> Callable[[Any], Any]:
-    """Of our processes' states, a user's code gets hold of the algorithm's alone."""
+    """Of our processes' states, a user's code gets hold of `algorithm_state` alone."""
     if not type(process).__module__.startswith("fedtrain."):
         return lambda state: state
-    if isinstance(process, FederatedProcess) and is_own_algorithm(process.method.algorithm):
+    if isinstance(process, FederatedProcess) and _own_classes(process.method):
         return lambda state: state.algorithm_state
     return lambda state: None
 
 
-def is_own_algorithm(algorithm: Any) -> bool:
-    return not type(algorithm).__module__.startswith("fedtrain.")
+def _own_classes(method: Method) -> dict[str, Any]:
+    parts = {flag: getattr(method, flag) for flag in OWN_CLASSES}
+    return {
+        f: part for f, part in parts.items() if not type(part).__module__.startswith("fedtrain.")
+    }
+
+
+def arguments_of_own_classes(method: Method) -> dict[str, Any]:
+    """Returns, as settings, those of the user's algorithm and sampler."""
+    settings: dict[str, Any] = {}
+    for flag, instance in _own_classes(method).items():
+        settings |= announced(flag, instance, every_attribute=True)
+    return settings
 
 
 def announced(name: str, instance: Any, every_attribute: bool = False) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from typing import Any
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import own_flags
 from fedtrain.assembly.config import ESCAPED, OPTIONS, Config, repeatable
-from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.core.csv_text import csv_bytes, csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
+from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
 from fedtrain.models.arguments import is_model_flag

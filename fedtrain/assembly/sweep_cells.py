@@ -44,7 +44,9 @@ class Cell:
         given = self.given(workers=workers)
         config = Config.from_flags(given)
         has_own_code = (
-            config.hooks.hooks or ":" in f"{config.run.model}{config.method.algorithm_flag}"
+            config.hooks.hooks
+            or ":"
+            in f"{config.run.model}{config.method.algorithm_flag}{config.method.sampler_flag}"
         )
         process_key = (
             f"{config.engine.engine} {config.backend.backend} {config.backend.kernel_threads}"
@@ -70,8 +72,8 @@ class Cell:
     def inputs(self) -> list[str]:
         """The paths of the data and the code that it reads."""
         given = self.given()
-        paths = [str(given.get(name) or "") for name in ("data", "test_data")]
-        for reference in (str(given.get(name) or "") for name in ("model", "algorithm")):
+        paths = [str(given.get(name) or "") for name in ("data", "test_data", "client_profiles")]
+        for reference in (str(given.get(name) or "") for name in ("model", "algorithm", "sampler")):
             source = reference.rpartition(":")[0] or reference
             paths.append(source if source.endswith((".py", ".keras")) else _file_of(reference))
         return list(filter(None, paths))

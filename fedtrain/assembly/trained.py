@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from fedtrain.assembly.config import with_later_defaults
-from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.assembly.run_files import MODEL_FILE
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.protocol import Backend
@@ -18,6 +17,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
 from fedtrain.core.settings import build, setting
 from fedtrain.core.state import ModelWeights, ServerState
+from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.data import inference
 from fedtrain.data.clients import Task
 from fedtrain.data.settings import DataSettings

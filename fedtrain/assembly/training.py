@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import baselines
-from fedtrain.algorithms.catalog import as_algorithm, load_algorithm
-from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.catalog import OWN_CLASSES, own_instance
+from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
 from fedtrain.assembly import devices, own_flags, process
 from fedtrain.assembly.config import MODEL_FLAGS_GIVEN, Config
 from fedtrain.assembly.hooks import build_hooks
-from fedtrain.assembly.run import announced, is_own_algorithm, run
+from fedtrain.assembly.run import arguments_of_own_classes, run
 from fedtrain.assembly.run_files import MODEL_FILE, FinalModel, SettingsFiles, describe_settings
 from fedtrain.assembly.warm_start import WarmStart
 from fedtrain.backends.protocol import Backend
@@ -31,8 +31,10 @@ from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.core.arguments import plain
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, options_of, values_of
+from fedtrain.core.user_code import names_a_file
 from fedtrain.data.clients import FederatedData
 from fedtrain.data.loading import load_data
+from fedtrain.data.profiles import Profiles, load_profiles
 from fedtrain.engines.ray.engine import RayEngine
 from fedtrain.hooks.progress import Progress
 from fedtrain.loop.hook_protocol import Hook
@@ -57,6 +59,7 @@ class Objects:
     data: Any = None
     test_data: Any = None
     algorithm: Any = None
+    sampler: Any = None
 
 
 def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> Any:
@@ -70,6 +73,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
     cohort_fn(1)
+    profiles = _profiles(config, data, settings)
     model_fn = ModelFn(objects.model or settings["model"][0], data.task)
 
     backend = process.start_backend(config.backend, config.engine)
@@ -84,7 +88,9 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     devices.announce(config, backend)
     hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or ())
     with contextlib.ExitStack() as stack:
-        built, client_datasets_fn = _process(config, backend, data, model_fn, cohort_fn, stack)
+        built, client_datasets_fn = _process(
+            config, backend, data, model_fn, cohort_fn, profiles, stack
+        )
         return run(
             built,
             client_datasets_fn,
@@ -119,7 +125,7 @@ def _prepare(
         _defaults_for(data, config),
         source.inherited_settings if source else {},
         {**given, "exp_name": config.name},
-        algorithm=_own_algorithm(config, objects),
+        **_own_instances(config, objects),
     )
     config.method.check_task(data.task)
     settings = {
@@ -128,12 +134,23 @@ def _prepare(
     }
     if from_python := [name for name, value in vars(objects).items() if value is not None]:
         settings["from_python"] = (from_python, OnChange.FREE)
-    if is_own_algorithm(config.method.algorithm):
-        settings |= announced("algorithm", config.method.algorithm, every_attribute=True)
+    settings |= arguments_of_own_classes(config.method)
     if saved:
         _check_settings(saved, settings, config.checkpoints.allow_config_change)
         settings |= _origin(saved, settings)
     return config, data, settings, saved.config if saved else {}, source
+
+
+def _profiles(config: Config, data: FederatedData, settings: dict[str, Any]) -> Profiles | None:
+    """Also checks them and the sampler against the clients, and adds their digest to `settings`."""
+    profiles = None
+    if given := config.method.clock.client_profiles:
+        profiles = load_profiles(
+            given, config.run.seed, config.data.decimal_mark, config.data.encoding
+        )
+        settings["profiles_fingerprint"] = (profiles.fingerprint, OnChange.NEEDS_CONSENT)
+    Population(data.train, config.method, profiles)
+    return profiles
 
 
 def _with_arguments(
@@ -164,13 +181,16 @@ def _origin(saved: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: (saved.config[name], OnChange.FREE) for name in names}
 
 
-def _own_algorithm(config: Config, objects: Objects) -> FedAvg | None:
-    if objects.algorithm is not None:
-        return as_algorithm(objects.algorithm)
-    if not process.names_a_file(reference := config.method.flags()["algorithm"]):
-        return None
-    process.start_backend(config.backend, config.engine)  # The file may import Keras.
-    return load_algorithm(reference)
+def _own_instances(config: Config, objects: Objects) -> dict[str, Any]:
+    """Returns the user's algorithm and sampler, where there are any."""
+    own = {}
+    for flag in OWN_CLASSES:
+        if (given := getattr(objects, flag)) is None:
+            if not names_a_file(given := config.method.flags()[flag]):
+                continue
+            process.start_backend(config.backend, config.engine)  # The file may import Keras.
+        own[flag] = own_instance(flag, given)
+    return own
 
 
 def _process(
@@ -179,6 +199,7 @@ def _process(
     data: FederatedData,
     model_fn: ModelFn,
     cohort_fn: baselines.CohortFn,
+    profiles: Profiles | None,
     stack: contextlib.ExitStack,
 ) -> tuple[Any, baselines.CohortFn]:
     """Returns the process and its `client_datasets_fn`. The engine is closed with `stack`."""
@@ -194,14 +215,14 @@ def _process(
     )
     stack.callback(engine.close)
     if config.run.baseline == "none":
-        built = process.federated_process(engine, method, seed, len(data.train))
+        built = process.federated_process(engine, method, seed, len(data.train), profiles)
     else:
         built, cohort_fn = baselines.build_baseline(
             config.run.baseline, method.client.rate, engine, data, cohort_fn, seed=seed
         )
     if isinstance(engine, RayEngine) and (cohort := cohort_fn(1)):
         engine.start_workers(cohort)
-    return built, cohort_fn
+    return built, (lambda round_num: data.train) if method.needs_population else cohort_fn
 
 
 def _environment(config: Config, backend: Backend, model: Any) -> dict[str, str]:

@@ -206,7 +206,11 @@ class WarmStart:
             return new
         # Control variates, adaptive bounds and the privacy spent are for this very model.
         if run.config.get("algorithm") == begun.config.get("algorithm"):
-            new = dataclasses.replace(new, algorithm_state=old.algorithm_state)
+            carried = old.algorithm_state
+            if "metrics" not in self._settings.init_keep and "server" in (carried or ()):
+                # The clock and the sampler count the rounds of the run that they were in.
+                carried = {part: carried[part] for part in ("server", "clients")}
+            new = dataclasses.replace(new, algorithm_state=carried)
         return dataclasses.replace(new, aggregator_state=old.aggregator_state)
 
 

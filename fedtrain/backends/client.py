@@ -53,6 +53,7 @@ class Unsummed(NamedTuple):
     update_norm: Any
     delta: Arrays | None = None  # Where the combiner needs each.
     state: Any = None
+    others: Any = None  # Its extras and its statistics' changes, where the work `keeps_each`.
 
 
 class Contribution(NamedTuple):
@@ -124,7 +125,7 @@ class LocalClient:
         update, counts, is_finite, norm = self._work.run(self, client_state)
         untrained = TrainingTotals([], [], [], {}, [])
         recorded = self._first_passes.get(True) or self._first_passes.get(False) or untrained
-        is_summed = not self._work.aggregator.combiner.needs_each_update
+        is_summed = self._work.is_summed
         with np.errstate(over="ignore", invalid="ignore"):
             delta = [array * weight for array in update.delta] if is_summed else []
             extras = {name: [a * weight for a in arrays] for name, arrays in update.extras.items()}
@@ -134,13 +135,14 @@ class LocalClient:
         else:
             has_finite_delta = all_finite(delta)
         loss_sum = recorded.metric_sums[0] if recorded.metric_sums else None
+        others = (dict(update.extras), recorded.statistics) if self._work.keeps_each else None
         return Contribution(
             delta=delta,
             extras=extras,
             statistics=statistics,
             counts=counts,
             metric_sums=recorded.metric_sums,
-            own=Unsummed(loss_sum, norm, None if is_summed else update.delta, update.state),
+            own=Unsummed(loss_sum, norm, None if is_summed else update.delta, update.state, others),
             is_finite=self._is_finite
             & is_finite
             & has_finite_delta

@@ -175,6 +175,8 @@ def results_of(
             results.update_norms[batches.client_id] = float(own.update_norm)
         if own.delta is not None:
             results.each_delta[batches.client_id] = own.delta
+        if own.others is not None:
+            results.each_others[batches.client_id] = own.others
         if own.state is not None:
             results.client_states[batches.client_id] = own.state
     return results

@@ -8,9 +8,10 @@ from typing import Any
 
 from absl import flags as absl_flags
 
+from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import config
-from fedtrain.assembly.process import FROM_PYTHON, python_defaults, reference_to
+from fedtrain.assembly.process import python_defaults, reference_to
 from fedtrain.assembly.training import Objects, run_training
 from fedtrain.cli import flags
 from fedtrain.core import caller
@@ -18,6 +19,7 @@ from fedtrain.core.console import exit_status_of, logging_to_console
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import takes_flags
 from fedtrain.core.state import ServerState
+from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.loop.signals import exiting_on_signals
 
 _defaults: dict[str, Any] = {}
@@ -31,7 +33,8 @@ def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) ->
     Args:
       flagfile: A file of flags, such as a run's config.flags. Keywords override it.
       **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
-        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance; `hooks` a list of hooks;
+        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance, and `sampler` likewise of
+        `fedtrain.Sampler`; `hooks` a list of hooks;
         and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
         arrays. Without `backend`, a Keras that is already on JAX decides.
 
@@ -41,14 +44,15 @@ def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) ->
       3
     """
     objects: dict[str, Any] = {}
-    for name in ("model", "algorithm", "data", "test_data"):
+    for name in ("model", "algorithm", "sampler", "data", "test_data"):
         value = settings.get(name)
         if value is not None and not isinstance(value, str | os.PathLike):
             objects[name], settings[name] = value, FROM_PYTHON
     if "model" in objects:
         settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
-    if "algorithm" in objects:
-        settings["algorithm"] = reference_to(objects["algorithm"])
+    settings |= {name: reference_to(objects[name]) for name in objects.keys() & OWN_CLASSES}
+    if not isinstance(settings.get("client_profiles"), str | os.PathLike | None):
+        raise UsageError("client_profiles takes a file. Save the table, and give its path.")
     hooks = settings.pop("hooks", None) or ()
     if callable(hooks):
         raise UsageError("`hooks` must be a list. Write hooks=[my_hook].")

@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Sequence
 
-from fedtrain.assembly.process import FROM_PYTHON
 from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
 from fedtrain.assembly.training import ENCODING_ADVICE
 from fedtrain.cli import flags
@@ -14,6 +13,7 @@ from fedtrain.cli.status import OutputSettings, print_json
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
+from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.data import inference
 from fedtrain.data.clients import Client
 from fedtrain.data.loading import load_data

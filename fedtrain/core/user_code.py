@@ -19,6 +19,9 @@ from fedtrain.core.errors import FedtrainError, StorageError, UsageError
 from fedtrain.core.messages import did_you_mean
 from fedtrain.core.retries import is_storage_failure
 
+# Stands in a run's settings for something that a program passed as an object.
+FROM_PYTHON = "<python>"
+
 _log = logging.getLogger(__name__)
 _import_lock = threading.RLock()
 _LIBRARY_FOLDERS = (
@@ -47,6 +50,16 @@ def load(reference: str, flag: str) -> Any:
         hint = did_you_mean(name, defined) or f" It defines: {', '.join(defined) or 'nothing'}."
         raise UsageError(f"{flag}: {source} has no {name!r}.{hint}")
     return getattr(module, name)
+
+
+def names_a_file(reference: str) -> bool:
+    """Whether a flag's value is `file.py:name` or `module:name`."""
+    return ":" in reference and not reference.startswith(FROM_PYTHON)
+
+
+def blaming_a_file(flag: str) -> contextlib.AbstractContextManager[None]:
+    """Code that `--flag=file.py:name` names fails in a few lines; that from Python, as it is."""
+    return blaming(flag) if names_a_file(flag.partition("=")[2]) else contextlib.nullcontext()
 
 
 def absolute(reference: str) -> str:

@@ -63,6 +63,19 @@ def open_source(
     return source
 
 
+def read_table(path: str, flag: str, hints: TableHints) -> Records:
+    """Reads a table that is not the examples, such as the clients' profiles."""
+    if "://" in path or not (file := Path(path).expanduser()).is_file():
+        raise UsageError(f"{flag}: there is no file {path!r} on this machine.")
+    kind, _ = layout.survey(file)
+    if kind not in ("delimited", "text", "json", "parquet"):
+        raise UsageError(f"{flag} takes a CSV, JSON or Parquet table, which {path} is not.")
+    table = _read_file("delimited" if kind == "text" else kind, file, hints)
+    if not isinstance(table, Records) or not len(table):
+        raise UsageError(f"{flag}: {path} has no rows. Check that it is the right file.")
+    return table
+
+
 def _hints(settings: DataSettings, saved: Preprocessing | None) -> TableHints:
     names = [settings.label_column, settings.client_column, settings.text_column]
     names += [*settings.drop_columns, *settings.categorical_columns, *USUAL_LABELS, *USUAL_CLIENTS]

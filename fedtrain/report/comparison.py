@@ -23,7 +23,7 @@ INCIDENTAL = {
     *("allow_fresh_start", "data_cache_dir", "data_mirror", "max_client_file_mb"),
     *("keep_every", "trackers"),
 }
-_SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "model", "partition", "data")
+_SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "sampler", "model", "partition", "data")
 
 _log = logging.getLogger(__name__)
 

@@ -223,7 +223,7 @@ class JaxTrainer(Trainer):
         own = sums.own
         small = sums.is_finite, own.loss_sum, own.update_norm, sums.counts, sums.metric_sums
         is_finite, losses, norms, counts, metric_sums = on_host(small)
-        large = sums.delta, sums.extras, sums.statistics, (own.delta, own.state)
+        large = sums.delta, sums.extras, sums.statistics, (own.delta, own.state, own.others)
         if not self._on_gpu:
             large = on_host(large)
         elif group.runner is not self._runners[0]:
@@ -287,7 +287,7 @@ class JaxTrainer(Trainer):
                     (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
                 )
                 shared = Shared(message, np.int32(work.round_num), *in_order(states))
-                code = _identity(work.algorithm), work.aggregator, work.seed
+                code = _identity(work.algorithm), work.aggregator, work.seed, work.keeps_each
                 runner.round = work, runner.put(shared), code
             return runner.round[1:]
 

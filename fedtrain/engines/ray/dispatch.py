@@ -121,7 +121,7 @@ class RayRound:
 
 def _copied_out_of_the_store(block: ClientResults) -> ClientResults:
     """Arrays from Ray point into its store: they would pin it, and dangle once Ray has stopped."""
-    kept = ("each_delta", "client_states", "blank_example")
+    kept = ("each_delta", "each_others", "client_states", "blank_example")
     return dataclasses.replace(
         block, **{name: copy.deepcopy(getattr(block, name)) for name in kept}
     )

@@ -1,0 +1,121 @@
+"""Whose turn it is, and how long a turn lasts on the simulated clock.
+
+What this keeps lies in the state's `algorithm_state`, beside the algorithm's own: `sampler` and
+`sampler_name`, and with a clock `time` and `bytes_beside_update`.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedtrain.algorithms import traffic
+from fedtrain.algorithms.fedsgd import FedSGD
+from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.population import Population
+from fedtrain.algorithms.sampling import Cohort
+from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.core import user_code
+from fedtrain.core.errors import UsageError
+from fedtrain.core.state import ServerState
+from fedtrain.data.clients import Client
+from fedtrain.data.profiles import Profiles
+
+_MOST_TRIALS = 20  # Clients that are tried, until one finishes.
+
+
+@dataclasses.dataclass(eq=False)
+class Turns:
+    engine: Engine
+    method: Method
+    profiles: Profiles | None
+    population_size: int | None
+    train: Callable[[ServerState, Sequence[Client]], ClientResults]
+    _known: Population | None = None
+
+    def population(self, clients: Any) -> Population:
+        known = self._known
+        if known is None or known.clients is not clients or known.size != len(clients):
+            known = Population(clients, self.method, self.profiles)
+        if self.population_size not in (None, known.size):
+            raise UsageError(
+                f"num_clients is {self.population_size}, but this process draws its own cohorts, "
+                f"and was given {known.size} clients. Give it all of them."
+            )
+        self._known = known
+        return known
+
+    def cohort(self, state: ServerState, clients: Any) -> tuple[ServerState, Cohort]:
+        """Returns the state at the end of a round that waits for its clients, and who they are."""
+        population, settings = self.population(clients), self.method.round
+        state = self.with_clock(state, population)
+        time = state.algorithm_state.get("time", 0.0)
+        if not (places := population.available(time)):
+            places = population.available(time := population.next_opening(time))
+        state, places = self.draw(state, population, places, settings.clients_per_round)
+        sampled = [population.clients[place] for place in places]
+        cohort = Cohort.of(sampled, settings.client_dropout_rate, state.seed, state.round_num)
+        if not self.profiles:
+            return state, cohort
+        secs = {client.id: self.secs(state, client) for client in cohort.present}
+        if deadline := self.method.clock.round_deadline_secs:
+            late = frozenset(client_id for client_id in secs if secs[client_id] > deadline)
+            present = [client for client in cohort.present if client.id not in late]
+            cohort = dataclasses.replace(cohort, present=present, late=late)
+        time += min(max(secs.values(), default=0.0), deadline or math.inf)
+        return with_parts(state, time=time), cohort
+
+    def draw(
+        self,
+        state: ServerState,
+        population: Population,
+        places: Sequence[int],
+        size: int,
+        number: int = 0,
+    ) -> tuple[ServerState, list[int]]:
+        """Asks the sampler to choose among `places`. `number` counts the round's earlier draws."""
+
+        def losses(clients: Sequence[Client]) -> np.ndarray:
+            # FedSGD's clients go over their data and leave the weights where they are.
+            work = ClientWork(state.model, state.round_num, 0.0, "uniform", algorithm=FedSGD())
+            found = self.engine.run_clients(work, clients).losses
+            return np.array([found.get(client.id, math.nan) for client in clients])
+
+        name, parts = type(self.method.sampler).__name__, state.algorithm_state
+        # A resumed run may have changed its sampler, which must not get another's state.
+        own = parts.get("sampler") if parts.get("sampler_name") == name else None
+        key = state.seed, state.round_num, f"cohort {number}" if number else "cohort"
+        with user_code.blaming_a_file(self.method.sampler_flag):
+            own, chosen = population.draw(own, places, size, key, losses)
+        return with_parts(state, sampler=own, sampler_name=name), chosen
+
+    def with_clock(self, state: ServerState, population: Population) -> ServerState:
+        """Starts the clock. What clients send beside their update is known only from a trial."""
+        if not self.profiles or "time" in state.algorithm_state:
+            return state
+        trial = ClientResults()
+        if self.method.algorithm.sends_extras or state.model.non_trainable:
+            clients = (client for client in population.clients if client.num_examples)
+            trials = (self.train(state, [c]) for c in itertools.islice(clients, _MOST_TRIALS))
+            trial = next((results for results in trials if results.finished), trial)
+        beside = traffic.bytes_beside_update(state, trial)
+        return with_parts(state, time=0.0, bytes_beside_update=beside)
+
+    def secs(self, state: ServerState, client: Client) -> float:
+        assert self.profiles is not None
+        local, profile = self.method.local_training, self.profiles.of(client.id)
+        examples = min(client.num_examples * local.epochs, local.max_elements or math.inf)
+        secs = examples * profile.secs_per_example
+        if profile.bytes_per_sec < math.inf:
+            size = traffic.bytes_down(state) + traffic.bytes_of_update(
+                state, self.method.aggregator
+            )
+            secs += (size + state.algorithm_state["bytes_beside_update"]) / profile.bytes_per_sec
+        return float(secs)
+
+
+def with_parts(state: ServerState, **parts: Any) -> ServerState:
+    return dataclasses.replace(state, algorithm_state=state.algorithm_state | parts)
