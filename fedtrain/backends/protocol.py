@@ -1,6 +1,7 @@
 """What a backend provides. `catalog.start` returns one."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -69,6 +70,9 @@ class Backend(Protocol):
         """Returns None if it does not trace blocks."""
 
     def trainer(self, setup: ClientSetup) -> Trainer: ...
+
+    def computing_with(self, model: Any) -> AbstractContextManager[Any]:
+        """Surrounds the use of a private copy of a model for scoring or predicting."""
 
     def scorer(self, setup: ScoringSetup) -> Scorer: ...
 

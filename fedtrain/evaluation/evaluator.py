@@ -63,13 +63,14 @@ class Evaluator:
         if id(clients) in self._held or not self._backend.gpus:
             return
         held: list[Batch] = []
-        self._held[id(clients)] = clients, held
-        if scorer := self._scorer_for(clients):
-            for batch in map(scorer.hold, _batches(scorer, clients)):
-                if batch is None:
+        with self._backend.computing_with(self._model):
+            scorer = self._scorer_for(clients)
+            for batch in map(scorer.hold, _batches(scorer, clients)) if scorer else ():
+                if batch is None:  # There is no room for all.
                     held.clear()
                     break
                 held.append(batch)
+        self._held[id(clients)] = clients, held
 
     def evaluate(self, weights: ModelWeights, clients: Sequence[Client]) -> Scores:
         return self.evaluate_groups([(weights, clients)])
@@ -77,18 +78,22 @@ class Evaluator:
     def evaluate_groups(self, groups: Iterable[tuple[ModelWeights, Sequence[Client]]]) -> Scores:
         """Scores each group of clients with its own weights, and pools all the predictions."""
         tally = Tally(self._task, self._model.loss)
-        for weights, clients in groups:
-            tally.num_clients += len(clients)
-            for scorer, batch, forward in self._forward_all(weights, clients):
-                tally.add(scorer, batch, forward)
+        with self._backend.computing_with(self._model):
+            for weights, clients in groups:
+                tally.num_clients += len(clients)
+                for scorer, batch, forward in self._forward_all(weights, clients):
+                    tally.add(scorer, batch, forward)
         tally.has_users_perplexity = self._has_users_perplexity()
         return tally.scores()
 
     def predict(self, weights: ModelWeights, x: Features) -> np.ndarray:
         """Returns the model's outputs for at least one example, as float32."""
-        self._load(weights)
         batches = pack([ArrayClient("", x, np.zeros(count_rows(x)))], self._batch_size)
-        with keras_internals.unseeded_draws_from(self._seed_generator):
+        with (
+            self._backend.computing_with(self._model),
+            keras_internals.unseeded_draws_from(self._seed_generator),
+        ):
+            self._load(weights)
             outputs = [self._model.predict_on_batch(batch.x) for batch in batches]
         return np.concatenate([np.asarray(output, np.float32) for output in outputs])
 

@@ -8,6 +8,7 @@ import pytest
 import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
 from tests.algorithms.problem import vector
+from tests.fake_gpus import put_nvidia_smi
 from tests.support import read_results, run_cli, run_python
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("here")]
@@ -104,3 +105,14 @@ def test_a_binarys_own_flag_stands_where_ours_came_later(order):
 def test_a_flag_file_with_a_byte_order_mark_is_told_how_to_save_it(here):
     (here / "a.flags").write_text("--total_rounds=2\n", encoding="utf-8-sig")
     assert "Save it as UTF-8 without" in run_cli("train", "--flagfile=a.flags", status=2).stderr
+
+
+def test_a_run_names_its_device_and_a_gpu_that_lies_idle(backend, tmp_path, monkeypatch):
+    command = "train", f"--root_output_dir={tmp_path}", "--model=linear", "--total_rounds=0"
+    command += ("--rounds_per_eval=0",)
+    put_nvidia_smi(monkeypatch, tmp_path)
+    log = run_cli(*command).stderr
+    assert "Device: CPU (" in log
+    assert f"has a GPU (NVIDIA H100) that the {backend.name} backend cannot use" in log
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "GPU" not in run_cli(*command).stderr

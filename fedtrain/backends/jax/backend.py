@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,12 @@ class JaxBackend:
         from fedtrain.backends.jax.trainer import JaxTrainer
 
         return JaxTrainer(setup, bool(self.gpus))
+
+    def computing_with(self, model: Any) -> AbstractContextManager[None]:
+        from fedtrain.backends.jax import kernels, memory
+
+        kernels.avoid_cudnn(model)
+        return memory.explained()
 
     def scorer(self, setup: ScoringSetup) -> Scorer:
         from fedtrain.backends.jax.scorer import JaxScorer

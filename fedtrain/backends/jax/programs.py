@@ -13,8 +13,12 @@ from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.models.building import KERAS_LOCK
 
-# Left to itself, XLA picks a GPU's kernels by a stopwatch, and adds some sums in any order.
-GPU_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
+GPU_OPTIONS: dict[str, Any] = {
+    # Left to itself, XLA picks a GPU's kernels by a stopwatch, and adds some sums in any order.
+    "xla_gpu_deterministic_ops": True,
+    # Its own matrix products rely on that stopwatch, where cuBLAS chooses by the shapes.
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 class Programs:

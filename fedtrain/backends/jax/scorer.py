@@ -14,7 +14,7 @@ import numpy as np
 
 from fedtrain.backends import metric_values
 from fedtrain.backends.batching import Batch, bytes_a_row, padded_rows
-from fedtrain.backends.jax import kernels, logits, memory, widths
+from fedtrain.backends.jax import logits, memory, widths
 from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
 from fedtrain.backends.jax.programs import Programs, round_up
 from fedtrain.backends.protocol import Forward, ScoringSetup
@@ -47,7 +47,6 @@ class JaxScorer:
     def __init__(self, setup: ScoringSetup, on_gpu: bool) -> None:
         self._setup, self._programs, self._on_gpu = setup, Programs(), on_gpu
         sample = setup.sample.x, setup.sample.y
-        kernels.avoid_cudnn(setup.model)
         with KERAS_LOCK:
             self._model = JaxModel(setup.model, sample, setup.seed_generator)
             jax.eval_shape(self._trace_forward, *self._variables(), *sample)
@@ -58,14 +57,12 @@ class JaxScorer:
         if on_gpu and self._pads_batches:
             self.batch_size = widths.evaluation_batch_size(setup.model, setup.batch_size)
 
-    @memory.explained()
     def hold(self, batch: Batch) -> Batch | None:
         x, device = self._padded(batch, batch.x), self._programs.device
         if not memory.has_room_to_keep(device, count_rows(x) * bytes_a_row(x), _SHARE_FOR_DATA):
             return None
         return dataclasses.replace(batch, x=jax.block_until_ready(jax.device_put(x, device)))
 
-    @memory.explained()
     def forward(self, batch: Batch) -> Forward:
         x, y = self._padded(batch, batch.x), self._padded(batch, batch.y)
         outputs, own_logits, mask, loss, penalty, seeds = self._programs.run(
@@ -80,7 +77,6 @@ class JaxScorer:
         outputs = _Rows(outputs, len(batch.y))
         return Forward(outputs, () if mask is None else mask, np.ravel(loss), np.asarray(penalty))
 
-    @memory.explained()
     def score(
         self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:

@@ -104,6 +104,9 @@ class TensorFlowBackend:
 
         return TensorFlowTrainer(setup)
 
+    def computing_with(self, model: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def scorer(self, setup: ScoringSetup) -> Scorer:
         from fedtrain.backends.tensorflow.scorer import TensorFlowScorer
 
