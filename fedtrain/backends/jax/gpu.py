@@ -45,10 +45,11 @@ class Generator:
         return jax.random.normal(self._next_key(), size, dtype)
 
     def _next_key(self) -> Any:
+        """Threefry is a cipher, so keys that differ at all give unrelated numbers."""
         self._count += 1
-        key = jax.random.wrap_key_data(self._words.astype(np.uint32), impl="threefry2x32")
-        key = jax.random.fold_in(key, np.uint32(zlib.crc32(self._purpose.encode())))
-        return jax.random.fold_in(key, self._count)
+        offsets = np.array([zlib.crc32(self._purpose.encode()), self._count], np.uint32)
+        words = self._words.astype(np.uint32) + offsets
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
 
     def tree_flatten(self) -> tuple[tuple[Any], str]:
         return (self._words,), self._purpose

@@ -221,15 +221,16 @@ class JaxTrainer(Trainer):
     def _results(self, work: ClientWork, group: _Group, sums: Contribution) -> ClientResults:
         """On a GPU, only a few numbers for each client come to the host."""
         own = sums.own
-        small = sums.is_finite, own.loss_sum, own.update_norm, sums.counts, sums.metric_sums
-        is_finite, losses, norms, counts, metric_sums = on_host(small)
         large = sums.delta, sums.extras, sums.statistics, (own.delta, own.state, own.others)
         if not self._on_gpu:
             large = on_host(large)
         elif group.runner is not self._runners[0]:
             large = self._runners[0].put(large)
         delta, extras, statistics, stacked = large
-        kept = self._apart(stacked, len(is_finite))
+        kept = self._apart(stacked, len(sums.is_finite))
+        # Read last, since this waits for the device.
+        small = sums.is_finite, own.loss_sum, own.update_norm, sums.counts, sums.metric_sums
+        is_finite, losses, norms, counts, metric_sums = on_host(small)
 
         places = np.flatnonzero(is_finite[: len(group.clients)]).tolist()
         results = ClientResults()
