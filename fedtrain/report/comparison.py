@@ -24,6 +24,11 @@ INCIDENTAL = {
     *("keep_every", "trackers"),
 }
 _SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "sampler", "model", "partition", "data")
+_WHEN_UNSET = {
+    "client_profiles": "no clock",
+    "round_deadline_secs": "no deadline",
+    "buffer_size": "synchronous",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +59,25 @@ class Group:
                 frame.iloc[rounds > series.index[-1], place] = series.iloc[-1]
         return frame.dropna()
 
+    def curves_by_time(self, column: str) -> pd.DataFrame:
+        """As `curves`, with a row for each simulated second at which some run was scored.
+
+        Seeds reach a round at different times, so each is interpolated between its own scores.
+        """
+        found = []
+        for run in self.counted:
+            series = run.series(column)
+            times = run.simulated_secs_by(series.index)
+            # Rounds that took no time leave the last of their scores.
+            if len(series := series.groupby(times).last()):
+                found.append((run, series))
+        times = np.unique(np.concatenate([[], *(series.index for _, series in found)]))
+        curves = [
+            np.interp(times, s.index, s, left=math.nan, right=None if run.is_finished else math.nan)
+            for run, s in found
+        ]
+        return pd.DataFrame(dict(enumerate(curves)), times).dropna()
+
     def final_values(self, column: str) -> list[float]:
         return [run.final(column) for run in self.counted]
 
@@ -65,6 +89,8 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ignored = set(INCIDENTAL)
     if len(_split_by(["data_fingerprint"], started)) == 1:  # The same data, wherever it lay.
         ignored |= {"data", "test_data"}
+    if len(_split_by(["profiles_fingerprint"], started)) == 1:  # Likewise.
+        ignored.add("client_profiles")
     ignored |= _own_incidental_flags(started)
     saved = [name for run in started for name in run.settings]
     differing = [
@@ -133,7 +159,7 @@ def _describe(name: str, value: str) -> str:
     if name == "baseline":
         return "federated" if value == "none" else value
     if not value:
-        return f"default {name}"
+        return _WHEN_UNSET.get(name, f"default {name}")
     return value if name in _SELF_EXPLANATORY else f"{name}={value}"
 
 

@@ -14,6 +14,7 @@ from fedtrain.report.runs import Run
 
 _MAX_POINTS = 1000  # On one curve.
 _BANDS = "Lines are means over seeds, and bands span the lowest to the highest seed."
+_TIME_UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _TIME_PARTS = {
     "training": "train/training_secs",
     "choosing clients": "train/prepare_datasets_secs",
@@ -96,6 +97,32 @@ def against_bytes(groups: Sequence[Group], metric: str) -> Picture | None:
     if any(group.settings.get("baseline", "none") != "none" for group in groups):
         caption += " Baselines send nothing and are left out."
     return drawing.picture(figure, "against_bytes", f"{title_of(metric)} against bytes", caption)
+
+
+def against_time(groups: Sequence[Group], metric: str, target: float) -> Picture | None:
+    """Draws `metric` against the simulated clock, for the groups that have one."""
+    curves = [group.curves_by_time(metric) for group in groups]
+    if not any(map(len, curves)):
+        return None
+    longest = max(each.index[-1] for each in curves if len(each))
+    unit, unit_secs = next((u for u in _TIME_UNITS if longest >= 3 * u[1]), _TIME_UNITS[-1])
+    figure, (panel,) = drawing.panels(1, 3.2)
+    lines = {
+        group.label: _draw_band(panel, each.index.to_numpy() / unit_secs, each, style)
+        for group, each, style in zip(groups, curves, drawing.line_styles(), strict=False)
+        if len(each)
+    }
+    if comparison.sign_of(metric) > 0:
+        _look_past_the_start(panel, target)
+    _draw_target(panel, target)
+    panel.set(title=short(title_of(metric)), xlabel=f"Simulated time, in {unit}")
+    if len(groups) > 1:
+        drawing.add_legend(figure, list(lines.values()), list(lines))
+    caption = _bands_caption(groups)
+    if len(lines) < len(groups):
+        caption += " Runs without a clock from their first round are left out."
+    title = f"{title_of(metric)} against simulated time"
+    return drawing.picture(figure, "against_time", title, caption.strip())
 
 
 def _look_past_the_start(panel: Any, target: float | None = None) -> None:

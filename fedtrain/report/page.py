@@ -111,6 +111,7 @@ def _learning(
         figures.learning_curves(drawn, metric),
         figures.best_so_far(drawn, metric, target),
         tables.to_target(groups, metric, target),
+        figures.against_time(drawn, metric, target),
         figures.against_bytes(drawn, metric),
     ]
 

@@ -25,6 +25,7 @@ from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
 # Adds to a checkpoint's settings the defaults of later flags, so that old and new runs compare.
 Completion = Callable[[dict[str, Any]], dict[str, Any]]
 
+SIMULATED_TIME = "train/simulated_time"
 UNREADABLE = "damaged or unreadable, and left out"
 
 _log = logging.getLogger(__name__)
@@ -73,6 +74,13 @@ class Run:
             return np.full(len(rounds), math.nan)
         each = self.rows.filter(items=["train/bytes_down", "train/bytes_up"]).sum(axis=1)
         return np.interp(rounds, self.rows.index, each.cumsum())
+
+    def simulated_secs_by(self, rounds: Any) -> np.ndarray:
+        """The simulated clock at each of `rounds`. NaN unless the run had one from its start."""
+        clock = self.series(SIMULATED_TIME)
+        if not len(clock) or clock.index[0] > self.rows.index[0] + 1:
+            return np.full(len(rounds), math.nan)
+        return np.interp(rounds, [clock.index[0] - 1, *clock.index], [0, *clock], right=math.nan)
 
 
 def load_runs(locations: Sequence[str], complete: Completion) -> list[tuple[str, Run]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fedtrain.report import comparison
 from fedtrain.report.comparison import Group
-from fedtrain.report.runs import Run
+from fedtrain.report.runs import SIMULATED_TIME, Run
 from fedtrain.report.table import Cell, Estimate, Table
 
 _UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
@@ -72,14 +72,15 @@ def _summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:
 
 
 def to_target(groups: Sequence[Group], metric: str, target: float) -> Table:
-    """Returns the rounds and the bytes that each group needed for `metric` to reach `target`."""
+    """Returns the rounds, bytes and simulated time that `metric` needed to reach `target`."""
     sign = comparison.sign_of(metric)
-    found = []
+    found, clocks = [], []
     for group in groups:
         runs = [run for run in group.runs if len(run.series(metric))]
         rounds = [comparison.rounds_to_target(run.series(metric), target, sign) for run in runs]
         reached = [(run, at) for run, at in zip(runs, rounds, strict=True) if not math.isnan(at)]
         found.append((group.label, rounds, [run.bytes_sent_by([at])[0] for run, at in reached]))
+        clocks.append([run.simulated_secs_by([at])[0] for run, at in reached])
     least = min((size for *_, sent in found for size in sent if size > 0), default=0)
     unit, per_unit = next(((unit, size) for unit, size in _UNITS if least >= size), _UNITS[-1])
     rows: list[list[Cell]] = [
@@ -96,6 +97,10 @@ def to_target(groups: Sequence[Group], metric: str, target: float) -> Table:
         "The means are over the seeds that reached it."
     )
     header = ["", "reached", "rounds", f"{unit} sent"]
+    if any(SIMULATED_TIME in run.rows for group in groups for run in group.runs):
+        header.append("simulated seconds")
+        for row, secs in zip(rows, clocks, strict=True):
+            row.append(Estimate.of(secs, decimals=1))
     return Table("rounds_to_target", f"Rounds to {metric} of {target:g}", caption, header, rows)
 
 
