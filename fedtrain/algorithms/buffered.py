@@ -5,15 +5,15 @@ buffer is full, and then trains all who began meanwhile together, since they had
 """
 
 import dataclasses
-import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.population import Places, Population
 from fedtrain.algorithms.round import FederatedProcess
-from fedtrain.algorithms.sampling import drops_out
+from fedtrain.algorithms.sampling import check_distinct_ids, drops_out
 from fedtrain.algorithms.turns import with_parts
 from fedtrain.algorithms.work import ClientResults
 from fedtrain.core.errors import UsageError
@@ -27,12 +27,18 @@ Turn = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class BufferedProcess(FederatedProcess):
-    """The state's `algorithm_state` also has `in_flight`, the turns that have yet to end."""
+    """The state's `algorithm_state` also has `in_flight`, the turns that have yet to end.
+
+    Its `instant` has the places of clients whose turn at this moment took no time, as an empty
+    client's may. They wait for the clock to move, or they would fill every buffer by themselves.
+    """
 
     def _round(self, state: ServerState, given: Any) -> tuple[ServerState, dict[str, Any]]:
         state, began, ended = self._fill_buffer(state, given)
         places = sorted({turn["place"] for turn in began if not turn["reason"]})
-        trained = self._run_clients(state, [given[place] for place in places], keeps_each=True)
+        clients = [given[place] for place in places]
+        check_distinct_ids(clients)
+        trained = self._run_clients(state, clients, keeps_each=True)
         for turn in began:
             turn |= {} if turn["reason"] else _outcome(turn["client"], trained, state)
         state = with_parts(state, clients=state.algorithm_state["clients"] | trained.client_states)
@@ -52,43 +58,65 @@ class BufferedProcess(FederatedProcess):
         """Returns the state at the server's next step, and the turns that began and that ended."""
         population, method = self.turns.population(given), self.method
         state = self.turns.with_clock(state, population)
-        time, at_work = state.algorithm_state["time"], [*state.algorithm_state.get("in_flight", ())]
+        parts = state.algorithm_state
+        time, at_work = parts["time"], [*parts.get("in_flight", ())]
+        instant: list[int] = parts.get("instant", [])
         began: list[Turn] = []
         ended: list[Turn] = []
         num_draws = num_reports = 0
-        may_begin = True
         while num_reports < (method.clock.buffer_size or 0):
+            if not at_work:
+                time, instant = population.earliest_start(time), []
             wanted = method.round.clients_per_round - len(at_work)
-            free = population.available(time, [turn["place"] for turn in at_work])
-            if may_begin and wanted > 0 and len(free):
-                state, places = self.turns.draw(state, population, free, wanted, num_draws)
-                _check_count(method.sampler, len(places), wanted)
-                for place in places:
-                    client, rate = population.clients[place], method.round.client_dropout_rate
-                    is_lost = drops_out(client.id, rate, state.seed, state.round_num, num_draws)
-                    began.append({
-                        "client": client.id,
-                        "place": place,
-                        "began": state.round_num,
-                        "due": time + self.turns.secs(state, client),
-                        "reason": "dropped" if is_lost else None,
-                    })  # fmt: skip
-                    at_work.append(began[-1])
-                num_draws, wanted = num_draws + 1, wanted - len(places)
-            first = min(at_work, key=lambda turn: (turn["due"], turn["client"]), default=None)
-            busy = [turn["place"] for turn in at_work]
-            opening = population.next_opening(time, busy) if wanted > 0 else math.inf
-            if first is not None and first["due"] <= opening:
+            # All reports of one moment come in before anyone begins again.
+            if wanted > 0 and all(turn["due"] > time for turn in at_work):
+                free = population.available(time, [*_places(at_work), *instant])
+                if len(free):
+                    state, new = self._begin(state, population, free, wanted, time, num_draws)
+                    began, at_work, num_draws = began + new, at_work + new, num_draws + 1
+                    instant = instant + _places(turn for turn in new if turn["due"] == time)
+            if not at_work:
+                break  # The sampler wants nobody in this round.
+            first = min(at_work, key=lambda turn: (turn["due"], turn["client"]))
+            event = first["due"]
+            if event > time and len(at_work) < method.round.clients_per_round:
+                event = min(event, population.next_opening(time, _places(at_work)))
+            if event == first["due"]:
                 at_work = [turn for turn in at_work if turn is not first]
                 ended.append(first)
-                time, num_reports = first["due"], num_reports + (first["reason"] != "dropped")
-                # All reports of one moment come in before anyone begins again.
-                may_begin = all(turn["due"] > time for turn in at_work)
-            elif first is None and len(free):
-                break  # The sampler wants none of them in this round.
-            else:
-                time, may_begin = opening, True
-        return with_parts(state, time=time, in_flight=at_work), began, ended
+                num_reports += first["reason"] != "dropped"
+            if event > time:
+                time, instant = event, []
+        return with_parts(state, time=time, in_flight=at_work, instant=instant), began, ended
+
+    def _begin(
+        self,
+        state: ServerState,
+        population: Population,
+        free: Places,
+        wanted: int,
+        time: float,
+        num_draws: int,
+    ) -> tuple[ServerState, list[Turn]]:
+        """Returns the state after one draw, and the turns of those that were drawn."""
+        state, places = self.turns.draw(state, population, free, wanted, num_draws)
+        _check_count(self.method.sampler, len(places), wanted)
+        rate, turns = self.method.round.client_dropout_rate, []
+        for place in places:
+            client = population.clients[place]
+            is_lost = drops_out(client.id, rate, state.seed, state.round_num, num_draws)
+            turns.append({
+                "client": client.id,
+                "place": place,
+                "began": state.round_num,
+                "due": time + self.turns.secs(state, client),
+                "reason": "dropped" if is_lost else None,
+            })  # fmt: skip
+        return state, turns
+
+
+def _places(turns: Iterable[Turn]) -> list[int]:
+    return [turn["place"] for turn in turns]
 
 
 def _check_count(sampler: Any, count: int, wanted: int) -> None:
@@ -155,7 +183,7 @@ def _weighted_sum(nests: list[Any], factors: Any) -> Any:
         return {key: _weighted_sum([each[key] for each in nests], factors) for key in first}
     if isinstance(first, list):
         return [_weighted_sum([*same], factors) for same in zip(*nests, strict=True)]
-    terms = [array.astype("float32") * factors[place] for place, array in enumerate(nests)]
+    terms = [array * factors[place] for place, array in enumerate(nests)]
     return sum(terms[1:], terms[0])
 
 

@@ -2,13 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedtrain.algorithms.method import Method
-from fedtrain.algorithms.samplers import Draw
+from fedtrain.algorithms.samplers import Draw, Sampler
 from fedtrain.algorithms.sampling import check_cohort_size
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
@@ -17,12 +17,31 @@ from fedtrain.data.profiles import DAY_SECS, Profiles
 from fedtrain.data.stores import Mapped
 
 
+class _AllBut:
+    """The places below `size` that are not `busy`. They are listed only if NumPy asks."""
+
+    def __init__(self, size: int, busy: Collection[int]) -> None:
+        self._size, self._busy = size, np.array(sorted(busy), int)
+        self._free_before_busy = self._busy - np.arange(len(busy))
+
+    def __len__(self) -> int:
+        return self._size - len(self._busy)
+
+    def __getitem__(self, position: int) -> int:
+        return position + int(self._free_before_busy.searchsorted(position, "right"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.delete(np.arange(self._size), self._busy)
+
+
+Places = np.ndarray | _AllBut  # In the list of all clients.
+
+
 class Population:
     """Only a table of profiles, or a sampler that asks for sizes, touches every client."""
 
     def __init__(self, clients: Any, method: Method, profiles: Profiles | None) -> None:
-        is_sequence = hasattr(clients, "__len__") and hasattr(clients, "__getitem__")
-        if not is_sequence or not all(hasattr(clients[0], name) for name in ("id", "load")):
+        if not _is_list_of_clients(clients):
             raise UsageError(
                 "This process draws its own cohorts, so give `next` the same list of all clients "
                 "in every round, as fedtrain.ArrayClient(id, x, y)."
@@ -30,25 +49,33 @@ class Population:
         self.clients: Sequence[Client] = clients
         self.size, self._method, self._profiles = len(clients), method, profiles
         check_cohort_size(method.round.clients_per_round, self.size)
+        _check_overrides_sample(type(method.sampler))
         method.sampler.check_population(self.size, method.round.clients_per_round)
         if profiles:
             profiles.check(client.id for client in clients)
+        if self._hours is not None and not self._sizes[self._hours[1] > 0].any():
+            raise UsageError(
+                "No client that has examples is ever available. Check available_from and "
+                "available_until in --client_profiles."
+            )
 
-    def available(self, time: float, busy: Collection[int] = ()) -> Sequence[int]:
+    def available(self, time: float, busy: Collection[int] = ()) -> Places:
         """Returns the places of the clients that could begin a turn at that time."""
         if self._hours is None:
-            # Counts past the busy ones, without listing all the others.
-            skips = np.sort(np.array([*busy], int)) - np.arange(len(busy))
-            places: Any = range(self.size - len(busy))
-            return (
-                Mapped(lambda i: i + int(skips.searchsorted(i, "right")), places)
-                if busy
-                else places
-            )
+            return _AllBut(self.size, busy)
         opens, open_secs = self._hours
         is_free = (time % DAY_SECS - opens) % DAY_SECS < open_secs
         is_free[[*busy]] = False
-        return np.flatnonzero(is_free).tolist()
+        return np.flatnonzero(is_free)
+
+    def earliest_start(self, time: float) -> float:
+        """Returns the first moment from `time` on at which a client with examples is available.
+
+        Empty clients may take no time, so rounds of those alone would hold the clock for ever.
+        """
+        while self._hours is not None and not self._sizes[self.available(time)].any():
+            time = self.next_opening(time)
+        return time
 
     def next_opening(self, time: float, busy: Collection[int] = ()) -> float:
         """Returns when some client that is not busy next becomes available. Infinity is never."""
@@ -62,7 +89,7 @@ class Population:
     def draw(
         self,
         state: Any,
-        places: Sequence[int],
+        places: Places,
         size: int,
         rng_key: tuple[int, int, str],
         losses: Callable[[Sequence[Client]], np.ndarray],
@@ -72,21 +99,20 @@ class Population:
         `rng_key` has the seed, the round and the purpose.
         """
         sampler, (seed, round_num, purpose) = self._method.sampler, rng_key
-        clients = Mapped(self.clients.__getitem__, places)
-        is_everyone = len(places) == self.size
+        clients = Mapped(lambda position: self.clients[int(places[position])], range(len(places)))
         draw = Draw(
             clients=clients,
             size=min(size, len(places)),
             rate=self._method.round.clients_per_round / self.size,
             round_num=round_num,
             rng=derive_rng(seed, round_num, purpose=purpose),
-            example_counts=lambda: self._sizes[slice(None) if is_everyone else [*places]].copy(),
+            example_counts=lambda: self._sizes[np.asarray(places)],
             losses=lambda positions: losses([clients[position] for position in positions]),
         )
         state, positions = _checked(
             sampler.sample(state, draw), len(places), type(sampler).__name__
         )
-        return state, [places[position] for position in positions]
+        return state, [int(places[position]) for position in positions]
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
@@ -100,10 +126,30 @@ class Population:
         return opens, open_secs
 
 
+def _is_list_of_clients(given: Any) -> bool:
+    if isinstance(given, Mapping) or not all(hasattr(given, m) for m in ("__len__", "__getitem__")):
+        return False
+    return len(given) > 0 and all(hasattr(given[0], name) for name in ("id", "load"))
+
+
+def _check_overrides_sample(kind: type[Sampler]) -> None:
+    if kind is not Sampler and kind.sample is Sampler.sample:
+        raise UsageError(
+            f"{kind.__name__} has no method `sample` of its own, so it would draw uniformly. "
+            "Define sample(self, state, draw)."
+        )
+
+
+def _position(chosen: Any) -> int:
+    if isinstance(chosen, bool):  # A mask would pass for the positions 0 and 1.
+        raise TypeError
+    return operator.index(chosen)
+
+
 def _checked(returned: Any, count: int, sampler: str) -> tuple[Any, list[int]]:
     try:
         state, chosen = returned if isinstance(returned, tuple) else None  # type: ignore[misc]
-        positions = sorted(map(operator.index, chosen))
+        positions = sorted(map(_position, chosen))
     except (TypeError, ValueError):
         raise UsageError(
             f"{sampler}.sample must return (state, positions), with a whole number for each "

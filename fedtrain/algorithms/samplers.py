@@ -67,7 +67,11 @@ def sampling_of(sampler: Sampler) -> Sampling | None:
     """Returns what the sampler declares. An override of `sample` does not inherit that."""
     for kind in type(sampler).__mro__:
         if declared := vars(kind).get("sampling"):
-            if declared not in [each.value for each in Sampling]:
+            # The accountant needs the separation too, which only ours can tell it.
+            is_ours = isinstance(sampler, MinSeparation)
+            if declared not in [
+                s.value for s in Sampling if is_ours or s is not Sampling.SEPARATED
+            ]:
                 raise UsageError(
                     f"{kind.__name__}.sampling is {declared!r}. Set it to 'uniform', 'poisson' "
                     "or None."

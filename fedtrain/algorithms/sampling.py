@@ -41,6 +41,15 @@ def check_cohort_size(size: int, population_size: int) -> None:
         )
 
 
+def check_distinct_ids(cohort: Iterable[Client]) -> None:
+    for client_id, count in collections.Counter(client.id for client in cohort).items():
+        if count > 1:
+            raise UsageError(
+                f"The cohort has {count} clients with the id {client_id!r}. Give each client "
+                "an id of its own, and sample without replacement."
+            )
+
+
 def drops_out(client_id: str, rate: float, seed: int, round_num: int, draw: int = 0) -> bool:
     """`draw` counts the times that the round has sampled before."""
     purpose = f"client dropout {draw}" if draw else "client dropout"
@@ -59,12 +68,7 @@ class Cohort:
         """Takes clients, `(x, y)` pairs or batched data sets."""
         given = list(given)
         sampled = [as_client(client, f"#{place}") for place, client in enumerate(given)]
-        for client_id, count in collections.Counter(client.id for client in sampled).items():
-            if count > 1:
-                raise UsageError(
-                    f"The cohort has {count} clients with the id {client_id!r}. Give each client "
-                    "an id of its own, and sample without replacement."
-                )
+        check_distinct_ids(sampled)
         present = [c for c in sampled if not drops_out(c.id, dropout_rate, seed, round_num)]
         has_ids = all(made is client for made, client in zip(sampled, given, strict=True))
         return cls(sampled, present, has_ids)

@@ -1,11 +1,12 @@
 """Whose turn it is, and how long a turn lasts on the simulated clock.
 
 What this keeps lies in the state's `algorithm_state`, beside the algorithm's own: `sampler` and
-`sampler_name`, and with a clock `time` and `bytes_beside_update`.
+`sampler_name`, with a clock `time`, and where bandwidth is limited `bytes_beside_update`.
 """
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,18 +14,21 @@ from typing import Any
 import numpy as np
 
 from fedtrain.algorithms import traffic
+from fedtrain.algorithms.contract import has_mark, only_trains
 from fedtrain.algorithms.fedsgd import FedSGD
 from fedtrain.algorithms.method import Method
-from fedtrain.algorithms.population import Population
+from fedtrain.algorithms.population import Places, Population
 from fedtrain.algorithms.sampling import Cohort
 from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ServerState
-from fedtrain.data.clients import Client
+from fedtrain.data.clients import BatchedClient, Client
 from fedtrain.data.profiles import Profiles
 
 _MOST_TRIALS = 20  # Clients that are tried, until one finishes.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,6 +39,7 @@ class Turns:
     population_size: int | None
     train: Callable[[ServerState, Sequence[Client]], ClientResults]
     _known: Population | None = None
+    _has_warned_of_deadline: bool = False
 
     def population(self, clients: Any) -> Population:
         known = self._known
@@ -52,10 +57,9 @@ class Turns:
         """Returns the state at the end of a round that waits for its clients, and who they are."""
         population, settings = self.population(clients), self.method.round
         state = self.with_clock(state, population)
-        time = state.algorithm_state.get("time", 0.0)
-        if not (places := population.available(time)):
-            places = population.available(time := population.next_opening(time))
-        state, places = self.draw(state, population, places, settings.clients_per_round)
+        time = population.earliest_start(state.algorithm_state.get("time", 0.0))
+        free = population.available(time)
+        state, places = self.draw(state, population, free, settings.clients_per_round)
         sampled = [population.clients[place] for place in places]
         cohort = Cohort.of(sampled, settings.client_dropout_rate, state.seed, state.round_num)
         if not self.profiles:
@@ -65,6 +69,8 @@ class Turns:
             late = frozenset(client_id for client_id in secs if secs[client_id] > deadline)
             present = [client for client in cohort.present if client.id not in late]
             cohort = dataclasses.replace(cohort, present=present, late=late)
+            if late and not present:
+                self._warn_of_deadline(state.round_num, deadline, min(secs.values()))
         time += min(max(secs.values(), default=0.0), deadline or math.inf)
         return with_parts(state, time=time), cohort
 
@@ -72,7 +78,7 @@ class Turns:
         self,
         state: ServerState,
         population: Population,
-        places: Sequence[int],
+        places: Places,
         size: int,
         number: int = 0,
     ) -> tuple[ServerState, list[int]]:
@@ -94,27 +100,41 @@ class Turns:
 
     def with_clock(self, state: ServerState, population: Population) -> ServerState:
         """Starts the clock. What clients send beside their update is known only from a trial."""
-        if not self.profiles or "time" in state.algorithm_state:
+        if not self.profiles:
+            return state
+        state = with_parts(state, time=state.algorithm_state.get("time", 0.0))
+        if "bytes_beside_update" in state.algorithm_state or not self.profiles.has_bandwidth:
             return state
         trial = ClientResults()
-        if self.method.algorithm.sends_extras or state.model.non_trainable:
+        # A user's algorithm may send extras without saying so.
+        sends_only_its_update = has_mark(self.method.algorithm.client_update, only_trains)
+        if state.model.non_trainable or not sends_only_its_update:
             clients = (client for client in population.clients if client.num_examples)
             trials = (self.train(state, [c]) for c in itertools.islice(clients, _MOST_TRIALS))
             trial = next((results for results in trials if results.finished), trial)
-        beside = traffic.bytes_beside_update(state, trial)
-        return with_parts(state, time=0.0, bytes_beside_update=beside)
+        return with_parts(state, bytes_beside_update=traffic.bytes_beside_update(state, trial))
 
     def secs(self, state: ServerState, client: Client) -> float:
         assert self.profiles is not None
         local, profile = self.method.local_training, self.profiles.of(client.id)
         examples = min(client.num_examples * local.epochs, local.max_elements or math.inf)
+        if isinstance(client, BatchedClient):  # Its owner has repeated and capped it.
+            examples = client.num_examples
         secs = examples * profile.secs_per_example
         if profile.bytes_per_sec < math.inf:
-            size = traffic.bytes_down(state) + traffic.bytes_of_update(
-                state, self.method.aggregator
-            )
-            secs += (size + state.algorithm_state["bytes_beside_update"]) / profile.bytes_per_sec
+            bytes_up = traffic.bytes_of_update(state, self.method.aggregator)
+            bytes_up += state.algorithm_state["bytes_beside_update"]
+            secs += (traffic.bytes_down(state) + bytes_up) / profile.bytes_per_sec
         return float(secs)
+
+    def _warn_of_deadline(self, round_num: int, deadline: float, quickest: float) -> None:
+        if not self._has_warned_of_deadline:
+            _log.warning(
+                "Round %d: every client misses --round_deadline_secs=%g, so the model stays as it "
+                "is. The quickest needs %.4g seconds. train/num_late counts them in each round.",
+                *(round_num, deadline, quickest),
+            )
+        self._has_warned_of_deadline = True
 
 
 def with_parts(state: ServerState, **parts: Any) -> ServerState:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -27,6 +28,8 @@ _COLUMNS = ("client", "secs_per_example", "bytes_per_sec", *_HOURS)
 _MEDIAN_SECS_PER_EXAMPLE, _MEDIAN_BYTES_PER_SEC = 0.05, 1e6
 _TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d))?")
 
+_log = logging.getLogger(__name__)
+
 
 class Profile(NamedTuple):
     secs_per_example: float
@@ -47,11 +50,15 @@ class Profiles:
         if self.table is None:
             slowness, speed = derive_rng(self.seed, 0, client_id, "profile").lognormal(size=2)
             return Profile(_MEDIAN_SECS_PER_EXAMPLE * slowness, _MEDIAN_BYTES_PER_SEC * speed)
-        return self.table[fold(client_id)]
+        return self.table[fold(str(client_id))]
 
     @functools.cached_property
     def has_hours(self) -> bool:
         return any(profile.open_secs < DAY_SECS for profile in (self.table or {}).values())
+
+    @functools.cached_property
+    def has_bandwidth(self) -> bool:
+        return self.table is None or any(p.bytes_per_sec < math.inf for p in self.table.values())
 
     @property
     def fingerprint(self) -> str:
@@ -62,7 +69,7 @@ class Profiles:
         """Refuses a table that lacks one of these clients, or in which none is ever available."""
         if self.table is None:
             return
-        ids = list(client_ids)
+        ids = list(map(str, client_ids))
         if missing := [client_id for client_id in ids if fold(client_id) not in self.table]:
             raise UsageError(
                 f"{self.name} has no row for {len(missing):,} of the {len(ids):,} clients: "
@@ -97,7 +104,14 @@ def load_profiles(
         speeds = np.nan_to_num(_numbers(records, bandwidth), nan=math.inf, posinf=math.inf)
         fix = "Give more than 0, or leave it blank for no limit."
         records.refuse(bandwidth, speeds <= 0, "is not a speed", fix)
-    rows = zip(*(values.tolist() for values in (secs, speeds, *_hours(records))), strict=True)
+    opens, open_secs = _hours(records)
+    if open_secs.any() and not open_secs.all():  # 8 to 8 may have been meant as all day.
+        _log.warning(
+            "%s: %s will never take part, since available_from equals available_until. For all "
+            "day, write 0 and 24.",
+            *(records.name, listing(named[open_secs == 0])),
+        )
+    rows = zip(*(values.tolist() for values in (secs, speeds, opens, open_secs)), strict=True)
     return Profiles(seed, records.name, dict(zip(ids, map(Profile._make, rows), strict=True)))
 
 
