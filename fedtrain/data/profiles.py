@@ -16,6 +16,7 @@ from fedtrain.core.randomness import derive_rng
 from fedtrain.data import sources
 from fedtrain.data.encoders import cells
 from fedtrain.data.names import column_key, fold, listing, suggestion
+from fedtrain.data.numerals import read_cell
 from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, as_text, objects
 
@@ -26,7 +27,7 @@ _FLAG = "--client_profiles"
 _HOURS = ("available_from", "available_until")
 _COLUMNS = ("client", "secs_per_example", "bytes_per_sec", *_HOURS)
 _MEDIAN_SECS_PER_EXAMPLE, _MEDIAN_BYTES_PER_SEC = 0.05, 1e6
-_TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d))?")
+_TIME_OF_DAY = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d))?(?: ?([ap])m)?")
 
 _log = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ def load_profiles(
     if given == LOGNORMAL:
         return Profiles(seed)
     records = sources.read_table(given, _FLAG, TableHints(_COLUMNS, decimal_mark, encoding))
-    _refuse_misspelt(records)
     column = records.find("client", "client_id") or records.require("client", _FLAG)
+    _check_other_columns(records, column)
     named: Any = cells.with_client_ids(records, column).clients
     ids = objects(map(fold, named))
     is_repeat = np.ones(len(ids), bool)
@@ -101,7 +102,8 @@ def load_profiles(
     records.refuse(column, ~(secs >= 0), "is not a time", "Give 0 seconds or more.")
     speeds = np.full(len(ids), math.inf)
     if bandwidth := records.find("bytes_per_sec"):
-        speeds = np.nan_to_num(_numbers(records, bandwidth), nan=math.inf, posinf=math.inf)
+        speeds = _numbers(records, bandwidth, may_be_infinite=True)
+        speeds[np.isnan(speeds)] = math.inf
         fix = "Give more than 0, or leave it blank for no limit."
         records.refuse(bandwidth, speeds <= 0, "is not a speed", fix)
     opens, open_secs = _hours(records)
@@ -115,30 +117,45 @@ def load_profiles(
     return Profiles(seed, records.name, dict(zip(ids, map(Profile._make, rows), strict=True)))
 
 
-def _refuse_misspelt(records: Records) -> None:
+def _check_other_columns(records: Records, client_column: str) -> None:
     """A column that was meant as one of ours would be passed over, and the clock would be wrong."""
     absent = [name for name in _COLUMNS[2:] if not records.find(name)]
-    for column in records.columns:
-        if column_key(column) not in map(column_key, _COLUMNS) and (
-            hint := suggestion(column, absent, otherwise="")
-        ):
+    known = {*map(column_key, (*_COLUMNS, client_column))}
+    others = [column for column in records.columns if column_key(column) not in known]
+    for column in others:
+        if hint := suggestion(column, absent, otherwise=""):
             raise UsageError(f"{records.name}: the column {column!r} is unknown. {hint}")
+    if others and absent and records.find("secs_per_example"):
+        _log.warning(
+            "%s: the clock does not use %s, and finds no %s.",
+            *(records.name, listing(others), listing(absent)),
+        )
 
 
-def _numbers(records: Records, column: str) -> np.ndarray:
-    """Blank cells are NaN."""
+def _numbers(records: Records, column: str, may_be_infinite: bool = False) -> np.ndarray:
+    """Blank cells are NaN, and so is infinity where it may stand."""
     values, unread = cells.numbers_in(records, column)
-    if len(unread):
-        cells.refuse_unclear_cells(records, column, unread)
-        records.refuse(column, np.isin(np.arange(len(values)), unread), "is not a number")
+    for row in unread:
+        text = as_text(records.columns[column][row])
+        if may_be_infinite and fold(text) in ("inf", "infinity"):
+            continue
+        if not np.isnan(read_cell(text)).all():  # A number, if --decimal_mark says which.
+            cells.refuse_number(records, column, np.array([row]))
+        is_wrong = np.arange(len(values)) == row
+        records.refuse(column, is_wrong, "is not a number", "Give a plain one, without a unit.")
     return values
 
 
 def _hours(records: Records) -> tuple[np.ndarray, np.ndarray]:
     """Returns the last two fields of each `Profile`."""
-    if not any(map(records.find, _HOURS)):
+    columns = [column for name in _HOURS if (column := records.find(name))]
+    if not columns:
         return np.zeros(len(records), int), np.full(len(records), DAY_SECS)
-    columns = [records.require(name, " with ".join(_HOURS)) for name in _HOURS]
+    if len(columns) == 1:
+        raise UsageError(
+            f"{records.name} has only one of the columns {' and '.join(_HOURS)}. Give both, or "
+            "neither."
+        )
     start, end = (_seconds_of_the_day(records, column) for column in columns)
     for column, own, other in zip(columns, (start, end), (end, start), strict=True):
         fix = "Give both hours, or neither."
@@ -151,9 +168,20 @@ def _seconds_of_the_day(records: Records, column: str) -> np.ndarray:
     hours, unread = cells.numbers_in(records, column)
     is_wrong = np.zeros(len(hours), bool)
     for row in unread:
-        if time := _TIME_OF_DAY.fullmatch(as_text(records.columns[column][row])):
-            hours[row] = sum(int(part) / 60**i for i, part in enumerate(time.groups("0")))
-        is_wrong[row] = not time
+        hours[row] = _hour_of(as_text(records.columns[column][row]))
+        is_wrong[row] = math.isnan(hours[row])
     is_wrong |= (hours < 0) | (hours > 24)
     records.refuse(column, is_wrong, "is not an hour", "Give 0 to 24, as in 8, 17.5 or 17:30.")
     return np.rint(hours * 3600)
+
+
+def _hour_of(text: str) -> float:
+    """Reads 17:30, and a spreadsheet's 5:30:00 PM. Anything else is NaN."""
+    if not (time := _TIME_OF_DAY.fullmatch(fold(text))):
+        return math.nan
+    hour, minute, second = (int(part or 0) for part in time.groups()[:3])
+    if half := time[4]:
+        if not 1 <= hour <= 12:
+            return math.nan
+        hour = hour % 12 + 12 * (half == "p")
+    return hour + minute / 60 + second / 3600
