@@ -1,5 +1,6 @@
 """All of a run's clients: who is available when, and asking a sampler to choose among them."""
 
+import bisect
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,14 +22,14 @@ class _AllBut:
     """The places below `size` that are not `busy`. They are listed only if NumPy asks."""
 
     def __init__(self, size: int, busy: Collection[int]) -> None:
-        self._size, self._busy = size, np.array(sorted(busy), int)
-        self._free_before_busy = self._busy - np.arange(len(busy))
+        self._size, self._busy = size, sorted(busy)
+        self._free_before_busy = [place - rank for rank, place in enumerate(self._busy)]
 
     def __len__(self) -> int:
         return self._size - len(self._busy)
 
     def __getitem__(self, position: int) -> int:
-        return position + int(self._free_before_busy.searchsorted(position, "right"))
+        return position + bisect.bisect(self._free_before_busy, position)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.delete(np.arange(self._size), self._busy)
