@@ -1,0 +1,99 @@
+"""Shows that a round costs the same among 10,000 and 1,000,000 clients, for two samplers.
+
+    python -m experiments.benchmark.sampling [--turns=15] [--rounds=20] [--backend=jax]
+
+Each round is a real one, of a tiny model. It fails if any ratio is above 1.5.
+"""
+
+import argparse
+import contextlib
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import fedtrain
+from experiments.benchmark import reporting
+from fedtrain.algorithms.round import FederatedProcess
+
+LIMIT = 1.5
+_POPULATIONS = (10_000, 100_000, 1_000_000)
+_SAMPLERS = ("uniform", "poisson")
+_CLIENTS_PER_ROUND = 100
+
+
+def _model() -> Any:
+    import keras
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile(loss="mse")
+    return model
+
+
+class Run:
+    """A process and its clients, which all hold the same two examples."""
+
+    def __init__(self, process: FederatedProcess, clients: Sequence[fedtrain.ArrayClient]) -> None:
+        self._process, self._clients, self._state = process, clients, process.initialize()
+        self.sampling_secs: list[float] = []
+        self.round_secs: list[float] = []
+        self._train(5)  # This compiles the model.
+
+    def take_turn(self, rounds: int) -> None:
+        """Notes the processor time of a whole round, and of its first step alone."""
+        started = time.process_time()
+        states = self._train(rounds)
+        trained = time.process_time()
+        for state in states:
+            self._process.turns.cohort(state, self._clients)
+        self.round_secs.append((trained - started) / rounds)
+        self.sampling_secs.append((time.process_time() - trained) / rounds)
+
+    def _train(self, rounds: int) -> list[Any]:
+        states = []
+        for _ in range(rounds):
+            self._state, _ = self._process.next(self._state, self._clients)
+            states.append(self._state)
+        return states
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=20, help="in each turn")
+    parser.add_argument("--backend", default="tensorflow")
+    options = parser.parse_args()
+    x, y = np.ones((2, 4), np.float32), np.ones((2, 1), np.float32)
+    everyone = [fedtrain.ArrayClient(str(number), x, y) for number in range(max(_POPULATIONS))]
+    flags = {"clients_per_round": _CLIENTS_PER_ROUND, "backend": options.backend, "workers": 1}
+    runs = {}
+    with contextlib.ExitStack() as stack:
+        for sampler in _SAMPLERS:
+            for size in _POPULATIONS:
+                process = fedtrain.create_process(_model, sampler=sampler, **flags)
+                stack.callback(process.close)
+                runs[sampler, size] = Run(process, everyone[:size])
+        for _ in range(options.turns):  # In turns, so that all meet the same machine.
+            for run in runs.values():
+                run.take_turn(options.rounds)
+    rows, ratios = [], []
+    for (sampler, size), run in runs.items():
+        smallest, cells = runs[sampler, _POPULATIONS[0]], []
+        for secs, least in (
+            (run.sampling_secs, smallest.sampling_secs),
+            (run.round_secs, smallest.round_secs),
+        ):
+            ratios.append(statistics.median(secs) / statistics.median(least))
+            cells += [f"{1000 * statistics.median(secs):.3g}", f"{ratios[-1]:.2f}"]
+        rows.append([sampler, f"{size:,}", *cells])
+    header = ["Sampler", "Clients", "Sampling, ms", "Ratio", "Whole round, ms", "Ratio"]
+    title = f"Processor time, medians of {options.turns} turns, on {reporting.machine()}"
+    reporting.print_table(title, header, rows)
+    return int(max(ratios) > LIMIT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
