@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import logging
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from fedtrain.core.randomness import derive_rng
 from fedtrain.data.clients import Client
 from fedtrain.data.profiles import DAY_SECS, Profiles
 from fedtrain.data.stores import Mapped
+
+_log = logging.getLogger(__name__)
 
 
 class _AllBut:
@@ -49,6 +52,7 @@ class Population:
             )
         self.clients: Sequence[Client] = clients
         self.size, self._method, self._profiles = len(clients), method, profiles
+        self._changed_attributes: set[str] = set()
         check_cohort_size(method.round.clients_per_round, self.size)
         _check_overrides_sample(type(method.sampler))
         method.sampler.check_population(self.size, method.round.clients_per_round)
@@ -110,10 +114,23 @@ class Population:
             example_counts=lambda: self._sizes[np.asarray(places)],
             losses=lambda positions: losses([clients[position] for position in positions]),
         )
-        state, positions = _checked(
-            sampler.sample(state, draw), len(places), type(sampler).__name__
-        )
+        before = _outline(sampler)
+        returned = sampler.sample(state, draw)
+        self._warn_of_changes(before, _outline(sampler))
+        state, positions = _checked(returned, len(places), type(sampler).__name__)
         return state, [int(places[position]) for position in positions]
+
+    def _warn_of_changes(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        """It is only a warning, since an attribute may be a harmless cache."""
+        for name in after:
+            if after[name] != before.get(name) and name not in self._changed_attributes:
+                self._changed_attributes.add(name)
+                _log.warning(
+                    "%s.sample changes self.%s, which no checkpoint holds, so a resumed run may "
+                    "draw other clients. Keep it in the state that `sample` returns, and draw "
+                    "from draw.rng.",
+                    *(type(self._method.sampler).__name__, name),
+                )
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:
@@ -139,6 +156,19 @@ def _check_overrides_sample(kind: type[Sampler]) -> None:
             f"{kind.__name__} has no method `sample` of its own, so it would draw uniformly. "
             "Define sample(self, state, draw)."
         )
+
+
+def _outline(sampler: Sampler) -> dict[str, Any]:
+    """Enough of each attribute to notice the usual changes, without copying a large one."""
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, np.random.Generator):
+            return repr(value.bit_generator.state)
+        if isinstance(value, int | float | str | np.number):
+            return repr(value)
+        return id(value), len(value) if isinstance(value, list | dict | set) else None
+
+    return {name: outline(value) for name, value in vars(sampler).items()}
 
 
 def _position(chosen: Any) -> int:

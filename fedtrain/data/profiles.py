@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -88,6 +89,8 @@ def load_profiles(
 ) -> Profiles:
     if given == LOGNORMAL:
         return Profiles(seed)
+    if "." not in given and not os.path.exists(os.path.expanduser(given)):
+        raise UsageError(f"{_FLAG}={given} is unknown. Give {LOGNORMAL}, or the path of a table.")
     records = sources.read_table(given, _FLAG, TableHints(_COLUMNS, decimal_mark, encoding))
     column = records.find("client", "client_id") or records.require("client", _FLAG)
     _check_other_columns(records, column)

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -167,6 +168,25 @@ def test_your_own_sampler_sees_only_clients_that_are_free_with_their_sizes():
     flags = {"client_profiles": "lognormal", "buffer_size": 1, "clients_per_round": 2}
     _, metrics = play(idle_process(sampler=Largest, **flags), sized_clients([1, 9, 2, 8, 3]), 2)
     assert seen == [[*"01234"], sorted([*"024", *metrics["sampled_clients"][0]])]
+
+
+def test_a_sampler_that_keeps_state_in_itself_gets_a_warning(caplog):
+    class Forgetful(fedtrain.Sampler):
+        def __init__(self):
+            self.count, self.seen, self.rng = 0, [], np.random.default_rng(0)
+            self.chances = np.full(5, 0.2)
+
+        def sample(self, state, draw):
+            self.count += 1
+            self.seen.append(self.rng.choice(5, p=self.chances))
+            return state, self.seen[-1:]
+
+    cohorts([1] * 5, 3, sampler=Forgetful, clients_per_round=1)
+    assert re.findall(r"Forgetful.sample changes self.(\w+)", caplog.text) == [
+        "count",
+        "seen",
+        "rng",
+    ]
 
 
 def returning(value):

@@ -98,6 +98,11 @@ def test_what_may_be_a_slip_gets_a_warning(load, caplog):
     assert "'Köln' will never take part" in caplog.text
 
 
+def test_an_unknown_distribution_is_not_taken_for_a_file():
+    with pytest.raises(UsageError, match="Give lognormal, or the path of a table"):
+        load_profiles("lognorm", 0)
+
+
 def test_lognormal_speeds_have_their_medians_and_depend_on_the_seed_and_id_alone():
     profiles = load_profiles("lognormal", 3)
     logs = np.log([profiles.of(str(client))[:2] for client in range(3000)])
