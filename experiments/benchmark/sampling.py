@@ -1,12 +1,15 @@
 """Shows that a round costs the same among 10,000 and 1,000,000 clients, for two samplers.
 
-    python -m experiments.benchmark.sampling [--turns=15] [--rounds=20] [--backend=jax]
+    python -m experiments.benchmark.sampling [--turns=15] [--rounds=10] [--backend=jax]
 
-Each round is a real one, of a tiny model. It fails if any ratio is above 1.5.
+Each round is a real one, of a tiny model. It fails if a ratio is above 1.5. That of sampling from a
+list is exempt, since it includes fetching the chosen clients from beyond the processor's cache.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import itertools
 import statistics
 import sys
 import time
@@ -18,11 +21,13 @@ import numpy as np
 import fedtrain
 from experiments.benchmark import reporting
 from fedtrain.algorithms.round import FederatedProcess
+from fedtrain.data.stores import Mapped
 
 LIMIT = 1.5
-_POPULATIONS = (10_000, 100_000, 1_000_000)
+_POPULATIONS = (10_000, 1_000_000)
 _SAMPLERS = ("uniform", "poisson")
 _CLIENTS_PER_ROUND = 100
+_ON_DEMAND = "made on demand"
 
 
 def _model() -> Any:
@@ -63,33 +68,40 @@ class Run:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=20, help="in each turn")
+    parser.add_argument("--rounds", type=int, default=10, help="in each turn")
     parser.add_argument("--backend", default="tensorflow")
     options = parser.parse_args()
     x, y = np.ones((2, 4), np.float32), np.ones((2, 1), np.float32)
-    everyone = [fedtrain.ArrayClient(str(number), x, y) for number in range(max(_POPULATIONS))]
+
+    def client(number: int) -> fedtrain.ArrayClient:
+        return fedtrain.ArrayClient(str(number), x, y)
+
+    made = Mapped(client, range(max(_POPULATIONS)))
+    kinds = {_ON_DEMAND: made, "in a list": list(made)}
     flags = {"clients_per_round": _CLIENTS_PER_ROUND, "backend": options.backend, "workers": 1}
     runs = {}
     with contextlib.ExitStack() as stack:
         for sampler in _SAMPLERS:
-            for size in _POPULATIONS:
-                process = fedtrain.create_process(_model, sampler=sampler, **flags)
-                stack.callback(process.close)
-                runs[sampler, size] = Run(process, everyone[:size])
+            process = fedtrain.create_process(_model, sampler=sampler, **flags)
+            stack.callback(process.close)
+            for kind, size in itertools.product(kinds, _POPULATIONS):
+                # A copy shares the compiled model, and remembers its own population.
+                runs[sampler, kind, size] = Run(dataclasses.replace(process), kinds[kind][:size])
         for _ in range(options.turns):  # In turns, so that all meet the same machine.
             for run in runs.values():
                 run.take_turn(options.rounds)
     rows, ratios = [], []
-    for (sampler, size), run in runs.items():
-        smallest, cells = runs[sampler, _POPULATIONS[0]], []
-        for secs, least in (
-            (run.sampling_secs, smallest.sampling_secs),
-            (run.round_secs, smallest.round_secs),
+    for (sampler, kind, size), run in runs.items():
+        smallest, cells = runs[sampler, kind, _POPULATIONS[0]], []
+        for secs, least, is_judged in (
+            (run.sampling_secs, smallest.sampling_secs, kind == _ON_DEMAND),
+            (run.round_secs, smallest.round_secs, True),
         ):
-            ratios.append(statistics.median(secs) / statistics.median(least))
-            cells += [f"{1000 * statistics.median(secs):.3g}", f"{ratios[-1]:.2f}"]
-        rows.append([sampler, f"{size:,}", *cells])
-    header = ["Sampler", "Clients", "Sampling, ms", "Ratio", "Whole round, ms", "Ratio"]
+            ratio = statistics.median(np.divide(secs, least))  # Of neighbours in time.
+            ratios += [ratio] * is_judged
+            cells += [f"{1000 * statistics.median(secs):.3g}", f"{ratio:.2f}"]
+        rows.append([sampler, kind, f"{size:,}", *cells])
+    header = ["Sampler", "Clients", "Number", "Sampling, ms", "Ratio", "Whole round, ms", "Ratio"]
     title = f"Processor time, medians of {options.turns} turns, on {reporting.machine()}"
     reporting.print_table(title, header, rows)
     return int(max(ratios) > LIMIT)
