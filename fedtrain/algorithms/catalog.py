@@ -15,6 +15,7 @@ from fedtrain.algorithms.fedsgd import FedSGD
 from fedtrain.algorithms.flars_clients import FlarsClients
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.mime_lite import MimeLite
+from fedtrain.algorithms.private_draws import accountant_for
 from fedtrain.algorithms.samplers import MinSeparation, Poisson, PowerOfChoice, Sampler
 from fedtrain.algorithms.scaffold import Scaffold
 from fedtrain.algorithms.settings import (
@@ -100,14 +101,15 @@ def choose_method(
     algorithm = own_algorithm or build(
         kind, flags, client_optimizer=client_optimizer, client_clip_norm=flags["client_clip_norm"]
     )
-    aggregator = _aggregator(flags)
-    chosen = values_of(*([] if own_algorithm else [algorithm]), *aggregator.links)
+    chosen = values_of(*([] if own_algorithm else [algorithm]))
     if sampler is None:
         sampler = build(_sampler_kind(flags["sampler"]), flags)
         chosen |= values_of(sampler)
+    aggregator = _aggregator(flags, sampler)
+    chosen |= values_of(*aggregator.links)
     _refuse_unused(flags, chosen)
     others = options_of(OptimizerArguments, *SECTIONS[2:])
-    switch = aggregator.combiner.switched_on_by
+    switch = aggregator.combiner.switch_in(flags)
     return Method(
         round=build(RoundSettings, flags),
         clock=build(ClockSettings, flags),
@@ -181,7 +183,7 @@ def _sampler_kind(name: str) -> type[Sampler]:
     return SAMPLERS.get(name, Sampler)
 
 
-def _aggregator(flags: Mapping[str, Any]) -> Chain:
+def _aggregator(flags: Mapping[str, Any], sampler: Sampler) -> Chain:
     text = flags["aggregator"]
     names = [
         n.strip() for n in text.replace("robust", "zeroing+clipping").replace(",", "+").split("+")
@@ -195,18 +197,28 @@ def _aggregator(flags: Mapping[str, Any]) -> Chain:
         )
     links, last = [STAGES[name] for name in stages], COMBINERS[combiner]
     for link in _SWITCHED_ON:
-        if flags[str(link.switched_on_by)] is None:
+        if not (switch := link.switch_in(flags)):
             continue
         if not issubclass(link, Combiner):
             links.append(link)
         elif stages or not last.is_weighted_mean:
             raise UsageError(
-                f"--{link.switched_on_by} clips and averages by itself, and its epsilon would not "
+                f"--{switch} clips and averages by itself, and its epsilon would not "
                 f"cover --aggregator={text}. Remove that flag; --dp_clip_norm sets the clip."
             )
         else:
             last = link
-    return Chain(tuple(build(link, flags) for link in links), build(last, flags))
+    others = _private_parts(flags, sampler) if last is PrivateMean else {}
+    return Chain(tuple(build(link, flags) for link in links), build(last, flags, **others))
+
+
+def _private_parts(flags: Mapping[str, Any], sampler: Sampler) -> dict[str, Any]:
+    """Returns the private mean's fields that follow from who takes part."""
+    is_new = type(sampler) is not Sampler or flags["client_profiles"] or flags["dp_target_epsilon"]
+    return {
+        "accountant": accountant_for(sampler, flags["dp_mechanism"]),
+        "cohort_size": flags["clients_per_round"] if is_new else None,
+    }
 
 
 def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
@@ -220,9 +232,10 @@ def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
                 if name in options_of(kind)
             ]
             needed += [
-                f"--{link.switched_on_by or f'aggregator={link.name}'}"
+                f"--{switch}"
                 for link in _LINKS
                 if name in options_of(link)
+                for switch in link.switched_on_by or [f"aggregator={link.name}"]
             ]
             raise UsageError(
                 f"--{name}={flags[name]} has no effect without {' or '.join(needed)}. "

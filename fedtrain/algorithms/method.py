@@ -8,12 +8,14 @@ from typing import Any
 from fedtrain.algorithms.aggregators.base import require_population
 from fedtrain.algorithms.aggregators.chain import Chain
 from fedtrain.algorithms.fedavg import FedAvg
-from fedtrain.algorithms.samplers import Sampler, Sampling, sampling_of
+from fedtrain.algorithms.private_draws import sample_privately
+from fedtrain.algorithms.samplers import Draw, Sampler, Sampling, sampling_of
 from fedtrain.algorithms.settings import ClockSettings, LocalTraining, RoundSettings
 from fedtrain.algorithms.work import refuse_extras
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import values_of
 from fedtrain.data.clients import Task
+from fedtrain.data.profiles import Profiles
 from fedtrain.optimizers.rules import SGD, Optimizer
 from fedtrain.optimizers.settings import ClientOptimizerSettings, ServerOptimizerSettings
 
@@ -76,6 +78,20 @@ class Method:
                 "Use examples or uniform."
             )
 
+    def check_profiles(self, profiles: Profiles | None) -> None:
+        if profiles and profiles.has_hours and self.aggregator.combiner.adds_noise:
+            raise UsageError(
+                f"{profiles.name} has hours of availability. One client's data then moves the "
+                f"clock, and so decides who else takes part, which the epsilon of "
+                f"{self.combiner_flag} would not cover. Remove available_from and available_until."
+            )
+
+    def sample(self, state: Any, draw: Draw) -> Any:
+        """Returns what the sampler does. In a private run, it is held to what epsilon assumes."""
+        if self.aggregator.combiner.adds_noise:
+            return sample_privately(self.sampler, state, draw)
+        return self.sampler.sample(state, draw)
+
     def check_before_training(self, population_size: int | None) -> None:
         """Unlike the other checks, this one may warn, so it is called once in a job."""
         if self.algorithm.needs_population_size:
@@ -99,10 +115,14 @@ class Method:
 
     def _check_who_takes_part(self) -> None:
         sampling = sampling_of(self.sampler)
-        if self.aggregator.combiner.adds_noise and self.needs_population:
-            raise UsageError(f"{self.combiner_flag} needs --sampler=uniform and no clock.")
         if not self.clock.buffer_size:
             return
+        if self.aggregator.combiner.adds_noise:
+            raise UsageError(
+                "With --buffer_size, one client's speed decides whose updates are in each step, "
+                f"and the epsilon of {self.combiner_flag} would not cover that. Drop one of the "
+                "two; --round_deadline_secs works with privacy."
+            )
         if sampling is Sampling.POISSON:
             raise UsageError(
                 f"--buffer_size keeps a fixed number of clients at work, which {self.sampler_flag} "

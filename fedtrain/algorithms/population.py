@@ -115,7 +115,7 @@ class Population:
             losses=lambda positions: losses([clients[position] for position in positions]),
         )
         before = _outline(sampler)
-        returned = sampler.sample(state, draw)
+        returned = self._method.sample(state, draw)
         self._warn_of_changes(before, _outline(sampler))
         state, positions = _checked(returned, len(places), type(sampler).__name__)
         return state, [int(places[position]) for position in positions]

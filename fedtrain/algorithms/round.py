@@ -47,6 +47,7 @@ class FederatedProcess:
     leaves_state_on_device: bool = False
 
     def __post_init__(self) -> None:
+        self.method.check_profiles(self.profiles)
         self.method.check_before_training(self.population_size)
 
     @functools.cached_property
@@ -130,7 +131,7 @@ class FederatedProcess:
             algorithm=self.method.algorithm,
             algorithm_state=state.algorithm_state["server"],
             aggregator=self.method.aggregator,
-            aggregator_state=state.aggregator_state,
+            aggregator_state=self.method.aggregator.for_clients(state.aggregator_state),
             keeps_each=keeps_each,
         )
         saved = state.algorithm_state["clients"]
@@ -152,10 +153,15 @@ class FederatedProcess:
         """
         method, links = self.method, state.aggregator_state
         new, is_finite, norm = state, True, None
-        if reported.finished:
-            delta = method.aggregator.combine(links, self._updates(state, reported, num_sampled))
+        combiner, updates = method.aggregator.combiner, self._updates(state, reported, num_sampled)
+        if reported.finished or combiner.steps_without_clients:
+            if not reported.finished:
+                zeros = [np.zeros(w.shape, w.dtype) for w in state.model.trainable.values()]
+                updates = dataclasses.replace(updates, weighted_sum=zeros)
+            delta, links = method.aggregator.combine(links, updates)
+            count = combiner.public_count(updates)
             with user_code.blaming_a_file(method.algorithm_flag):
-                new, is_finite, norm = self._server.apply(state, delta, reported)
+                new, is_finite, norm = self._server.apply(state, delta, reported, count)
         links, ours = method.aggregator.advance(links, self._updates(state, trained, num_sampled))
         streak = self._non_finite_streak(state, reported, is_finite)
         returned = traffic.bytes_of_update(state, method.aggregator)

@@ -43,7 +43,7 @@ class ServerStep:
     population_size: int | None
 
     def apply(
-        self, state: ServerState, delta: Arrays, results: ClientResults
+        self, state: ServerState, delta: Arrays, results: ClientResults, num_finished: int
     ) -> tuple[ServerState, bool, float | None]:
         """Returns the new state, whether all was finite, and the norm of a finite update.
 
@@ -55,7 +55,7 @@ class ServerStep:
         own_state = state.algorithm_state["server"]
         server = _Server([*trainable.values()], statistics, state.optimizer_state, own_state)
         rates = method.client.rate(state.round_num), method.server.rate(state.round_num)
-        counts = results.total_weight, len(results.finished), state.round_num
+        counts = results.total_weight, num_finished, state.round_num
         values, device = (
             (server, _Round(delta, results.extras, sums, *counts, *rates)),
             results.device,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtrain.algorithms import catalog
+from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.backends.settings import BackendSettings
@@ -182,6 +183,8 @@ class Config:
             on_change["engine"] = OnChange.NEEDS_NEW_RUN
         if all(_is_table(each.get("client_profiles")) for each in (values, saved)):
             on_change["client_profiles"] = OnChange.FREE  # It may move. Its content is compared.
+        if assumptions_in(values) and assumptions_in(saved):  # Their epsilons could not be added.
+            on_change["sampler"] = OnChange.NEEDS_NEW_RUN
         for name in ("model", *catalog.OWN_CLASSES):
             if _without_place(values[name]) == _without_place(saved.get(name)):
                 on_change[name] = OnChange.FREE

@@ -69,6 +69,11 @@ def create_process(
     computing, placing = build(BackendSettings, settings), build(EngineSettings, settings)
     if placing.engine == "tff":
         raise UsageError("fedtrain.run takes TFF's processes as they are. Build one with TFF.")
+    if settings.get("dp_target_epsilon") is not None:
+        raise UsageError(
+            "dp_target_epsilon needs the number of rounds, which a process does not know. Use "
+            "fedtrain.train, or give the dp_noise_multiplier that `fedtrain privacy` finds."
+        )
     backend = start_backend(computing, placing)
     method = method_of_keywords(settings)
     profiles = load_profiles(path, seed) if (path := method.clock.client_profiles) else None

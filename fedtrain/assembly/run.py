@@ -8,7 +8,7 @@ from typing import Any
 from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
-from fedtrain.assembly import own_flags
+from fedtrain.assembly import own_flags, privacy
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
@@ -117,6 +117,7 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
         settings |= announced("client_optimizer", method.client_optimizer)
         settings |= announced("server_optimizer", method.server_optimizer)
         settings |= arguments_of_own_classes(method)
+        settings |= privacy.settings_of(method)
     settings |= given
     return {**settings, **own_flags.to_check({*settings, "model"})}
 

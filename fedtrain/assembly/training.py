@@ -16,7 +16,7 @@ from fedtrain.algorithms import baselines
 from fedtrain.algorithms.catalog import OWN_CLASSES, own_instance
 from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.assembly import devices, own_flags, process
+from fedtrain.assembly import devices, own_flags, privacy, process
 from fedtrain.assembly.config import MODEL_FLAGS_GIVEN, Config
 from fedtrain.assembly.hooks import build_hooks
 from fedtrain.assembly.run import arguments_of_own_classes, run
@@ -31,6 +31,7 @@ from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.core.arguments import plain
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, options_of, values_of
+from fedtrain.core.state import ServerState
 from fedtrain.core.user_code import names_a_file
 from fedtrain.data.clients import FederatedData
 from fedtrain.data.loading import load_data
@@ -69,11 +70,16 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     folder = config.folder  # Before any code of the user's can change the working directory.
     prefix = reading.prefix_in_use(folder, config.checkpoints.checkpoint_prefix)
     given = {**given, "checkpoint_prefix": prefix}
-    config, data, settings, saved, source = _prepare(given, objects)
+    config, data, settings, newest, source = _prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
     cohort_fn(1)
     profiles = _profiles(config, data, settings)
+    if plan := _privacy_plan(config, data, newest, source):
+        config = dataclasses.replace(config, method=plan.applied_to(config.method))
+        settings |= privacy.settings_of(config.method)
+    saved = newest.config if newest else {}
+    del newest  # It holds a whole state.
     model_fn = ModelFn(objects.model or settings["model"][0], data.task)
 
     backend = process.start_backend(config.backend, config.engine)
@@ -101,7 +107,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
             assets=dict(data.assets),
             environment=_environment(config, backend, model),
             views=[SettingsFiles(), *views, Progress(), FinalModel(model)],
-            warm_start=functools.partial(source.apply, model_fn=model_fn) if source else None,
+            warm_start=functools.partial(_begin_from, source, model_fn, plan) if source else None,
             started_at=started_at,
             **values_of(config.checkpoints),
         )
@@ -109,8 +115,8 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
 
 def _prepare(
     given: Mapping[str, Any], objects: Objects
-) -> tuple[Config, FederatedData, dict[str, Any], dict[str, Any], WarmStart | None]:
-    """Returns the whole config, the data, the settings now and as saved, and any warm start.
+) -> tuple[Config, FederatedData, dict[str, Any], Checkpoint | None, WarmStart | None]:
+    """Returns the whole config, the data, its settings, and any checkpoint and warm start.
 
     The flags alone say where the run is. A warm start and the data then give further defaults.
     """
@@ -138,7 +144,7 @@ def _prepare(
     if saved:
         _check_settings(saved, settings, config.checkpoints.allow_config_change)
         settings |= _origin(saved, settings)
-    return config, data, settings, saved.config if saved else {}, source
+    return config, data, settings, saved, source
 
 
 def _profiles(config: Config, data: FederatedData, settings: dict[str, Any]) -> Profiles | None:
@@ -149,8 +155,29 @@ def _profiles(config: Config, data: FederatedData, settings: dict[str, Any]) -> 
             given, config.run.seed, config.data.decimal_mark, config.data.encoding
         )
         settings["profiles_fingerprint"] = (profiles.fingerprint, OnChange.NEEDS_CONSENT)
+    config.method.check_profiles(profiles)
     Population(data.train, config.method, profiles)
     return profiles
+
+
+def _privacy_plan(
+    config: Config, data: FederatedData, saved: Checkpoint | None, source: WarmStart | None
+) -> privacy.Plan | None:
+    """Finds or recalls a private run's multiplier, and refuses rounds that it cannot account."""
+    start = saved or (source.foreseen if source else None)
+    start = start if start and isinstance(start.state, ServerState) else None
+    plan = privacy.plan_of(config.method, len(data.train), config.run.total_rounds, start)
+    if not plan or config.run.baseline != "none":
+        return None
+    plan = plan.settled(saved.config.get(privacy.FOUND_MULTIPLIER) if saved else None)
+    return dataclasses.replace(plan, start=None)  # It holds a whole state.
+
+
+def _begin_from(
+    source: WarmStart, model_fn: ModelFn, plan: privacy.Plan | None, fresh: Checkpoint
+) -> Checkpoint:
+    begun = source.apply(fresh, model_fn)
+    return plan.checked_fork(begun) if plan else begun
 
 
 def _with_arguments(

@@ -70,6 +70,19 @@ class WarmStart:
                 inherited[name] = value
         return inherited
 
+    @property
+    def foreseen(self) -> Checkpoint | None:
+        """The rounds and the aggregator's state that the run will begin with, if its model fits."""
+        if not self._run or not (keep := self._settings.init_keep):
+            return None
+        source = self._run.state
+        state = dataclasses.replace(
+            source,
+            round_num=source.round_num if "schedule" in keep else 0,
+            aggregator_state=source.aggregator_state if "optimizer" in keep else {},
+        )
+        return Checkpoint(state, round_num=self._run.round_num if "metrics" in keep else 0)
+
     def apply(self, fresh: Checkpoint, model_fn: Callable[[], Any] | None = None) -> Checkpoint:
         """Returns the new run's beginning. Only a Keras file needs `model_fn`."""
         if not isinstance(fresh.state, ServerState):

@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "predict": "Write a run's predictions for a file, as CSV",
     "report": "Make an HTML page of one or more runs",
     "sweep": "Train a grid of settings",
+    "privacy": "Work out a private run's epsilon, or its noise, without training",
 }
 
 

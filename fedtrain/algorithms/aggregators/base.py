@@ -31,7 +31,12 @@ class Stage:
     """
 
     name: ClassVar[str]
-    switched_on_by: ClassVar[str | None] = None  # A flag of its own, in place of --aggregator.
+    switched_on_by: ClassVar[tuple[str, ...]] = ()  # Flags of its own, in place of --aggregator.
+
+    @classmethod
+    def switch_in(cls, flags: Mapping[str, Any]) -> str | None:
+        """Returns the flag of its own that is set, if any is."""
+        return next((flag for flag in cls.switched_on_by if flags[flag] is not None), None)
 
     def check_cohort(self, size: int) -> None:
         """Refuses a number of clients a round that it cannot work with."""
@@ -45,6 +50,10 @@ class Stage:
     def initialize(self, rounds_done: int) -> Any:
         """Returns the state. `rounds_done` is above 0 where the link joins a resumed run."""
         return None
+
+    def for_clients(self, state: Any) -> Any:
+        """Returns the part of the state that `prepare` needs, which goes to every worker."""
+        return state
 
     def prepare(self, state: Any, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
         """Returns one client's changed update, and counts to be summed over clients.
@@ -71,8 +80,21 @@ class Combiner(Stage):
     is_defence: ClassVar[bool] = False  # What clients send beside their update would bypass it.
     adds_noise: ClassVar[bool] = False  # Moving statistics would get none, so they are not taken.
 
+    @property
+    def steps_without_clients(self) -> bool:
+        """Whether the server's step must not show how many finished, not even that none did."""
+        return False
+
+    def public_count(self, updates: Updates) -> int:
+        """Returns the `num_finished` that the algorithm's `server_update` may know."""
+        return updates.num_finished
+
     def combine(self, state: Any, updates: Updates) -> Arrays:
         raise NotImplementedError
+
+    def combine_and_keep(self, state: Any, updates: Updates) -> tuple[Arrays, Any]:
+        """Also returns the state for `advance`, for a combiner that keeps what it computed."""
+        return self.combine(state, updates), state
 
 
 @dataclasses.dataclass(frozen=True)

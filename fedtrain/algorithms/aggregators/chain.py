@@ -31,6 +31,9 @@ class Chain:
             for link in self.links
         }
 
+    def for_clients(self, states: States) -> States:
+        return {link.name: link.for_clients(states[link.name]) for link in self.links}
+
     def prepare(
         self, states: States, update: Arrays, rng_for: Callable[[str], Any]
     ) -> tuple[Arrays, dict[str, Any]]:
@@ -41,9 +44,10 @@ class Chain:
             counts.update({f"{link.name}/{name}": count for name, count in own.items()})
         return update, counts
 
-    def combine(self, states: States, updates: Updates) -> Arrays:
+    def combine(self, states: States, updates: Updates) -> tuple[Arrays, States]:
         link = self.combiner
-        return link.combine(states[link.name], _seen_by(link, updates))
+        update, own = link.combine_and_keep(states[link.name], _seen_by(link, updates))
+        return update, {**states, link.name: own}
 
     def advance(self, states: States, updates: Updates) -> tuple[States, Mapping[str, float]]:
         advanced, metrics = {}, {}

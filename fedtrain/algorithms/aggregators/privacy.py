@@ -4,37 +4,33 @@ Fixed clip: McMahan et al., 2018, arXiv 1710.06963. Adaptive: Andrew et al., 202
 """
 
 import dataclasses
-import functools
 import logging
-import math
 from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.aggregators import blt
+from fedtrain.algorithms.aggregators.accounting import Accountant, Rounds, Uniform
 from fedtrain.algorithms.aggregators.base import Combiner, Updates, require_population
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng, derive_seed
-from fedtrain.core.settings import setting
+from fedtrain.core.settings import OnChange, setting
 from fedtrain.core.state import Arrays, ModelWeights
 
 _log = logging.getLogger(__name__)
 
-# Saved states hold one divergence for each of these Rényi orders, so they must not change.
-_ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 65), 128, 256, 512, 1024)
-
 
 @dataclasses.dataclass(frozen=True)
 class PrivateMean(Combiner):
-    """(Sum of clipped updates + Gaussian noise) / clients sampled, whoever finishes.
+    """(Sum of clipped updates + Gaussian noise) / the cohort's planned size, whoever finishes.
 
-    The state adds up each round's privacy loss, so epsilon stays true when a resumed run changes
-    the noise or the cohort's size.
+    The state has the adaptive `clip`, the accountant's ledger, and with BLT its `buffers`.
     """
 
     name = "privacy"
-    switched_on_by = "dp_noise_multiplier"
+    switched_on_by = ("dp_noise_multiplier", "dp_target_epsilon")
     needs_uniform_weights = is_defence = adds_noise = True
     quantile = Quantile(initial=0.1, target=0.5, rate=0.2)
 
@@ -61,15 +57,59 @@ class PrivateMean(Combiner):
         maximum=1,
         positive=True,
     )
+    target_epsilon: float | None = setting(
+        None,
+        "Simulate differential privacy, with the least noise that keeps epsilon within this for "
+        "--total_rounds.",
+        flag="dp_target_epsilon",
+        minimum=0,
+        positive=True,
+        finite=True,
+        added_later=True,
+    )
+    mechanism: str = setting(
+        "gaussian",
+        "For differential privacy: noise that is new in each round, or DP-FTRL's correlated noise, "
+        "which needs --sampler=min_separation.",
+        flag="dp_mechanism",
+        choices=("gaussian", "blt"),
+        on_change=OnChange.NEEDS_NEW_RUN,
+        added_later=True,
+    )
+    accountant: Accountant = dataclasses.field(default_factory=Uniform)
+    # None is for the runs that release 0.1.0 could make, which keep their results: they divide by
+    # the clients that they are given, and pass over a round in which none finished.
+    cohort_size: int | None = None
+    found_multiplier: float | None = None  # For the target, once the run's length is known.
+
+    def __post_init__(self) -> None:
+        if self.noise_multiplier is not None and self.target_epsilon is not None:
+            raise UsageError(
+                "--dp_target_epsilon finds the multiplier, so give it or --dp_noise_multiplier, "
+                "not both. An empty value, as in --dp_target_epsilon=, takes a flag back."
+            )
+
+    @property
+    def multiplier(self) -> float:
+        multiplier = self.found_multiplier if self.target_epsilon else self.noise_multiplier
+        assert multiplier is not None
+        return multiplier
+
+    @property
+    def steps_without_clients(self) -> bool:
+        return self.cohort_size is not None
 
     def check_population(self, size: int | None) -> None:
-        size = require_population(size, "dp_noise_multiplier")
-        if self.delta * size >= 1:
+        self.check_delta(require_population(size, "dp_noise_multiplier"))
+        _log.info("Privacy is simulated: the noise comes from --seed, which checkpoints hold.")
+        _log.info("Epsilon is at delta %g, for %s.", self.delta, self.accountant.assumes)
+
+    def check_delta(self, population_size: int) -> None:
+        if self.delta * population_size >= 1:
             _log.warning(
                 "--dp_delta=%g promises nothing among %d clients. Set it well below %g.",
-                *(self.delta, size, 1 / size),
+                *(self.delta, population_size, 1 / population_size),
             )
-        _log.info("Privacy is simulated: the noise comes from --seed, which checkpoints hold.")
 
     def check_model(self, model: ModelWeights) -> None:
         trained_layers = {name.rpartition("/")[0] for name in model.trainable}
@@ -82,8 +122,10 @@ class PrivateMean(Combiner):
                 )
 
     def initialize(self, rounds_done: int) -> dict[str, Any]:
-        spent = math.inf if rounds_done else 0.0  # Rounds without noise cannot be made private.
-        return {"clip": self.quantile.initial, "divergences": np.full(len(_ORDERS), spent)}
+        return {"clip": self.quantile.initial, **self.accountant.begin(rounds_done)}
+
+    def for_clients(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {"clip": state["clip"]}
 
     def prepare(
         self, state: dict[str, Any], update: Arrays, rng: Any
@@ -92,43 +134,55 @@ class PrivateMean(Combiner):
         return update, {"vote": (norm <= self._clip(state)) - 0.5}
 
     def combine(self, state: dict[str, Any], updates: Updates) -> Arrays:
-        multiplier = self.noise_multiplier or 0.0
-        if multiplier and self.fixed_clip is None:
-            # The votes use up part of the multiplier, so the updates need more noise.
-            multiplier = (multiplier**-2 - (2 * self._vote_deviation(updates)) ** -2) ** -0.5
-        rng = updates.device.rng(derive_seed(updates.seed, purpose="updates"))
-        deviation = multiplier * self._clip(state)
-        return updates.device.run(
-            _noisy_mean, updates.weighted_sum, updates.num_sampled, deviation, rng
+        return updates.device.run(_noisy_mean, updates.weighted_sum, *self._noise(state, updates))
+
+    def combine_and_keep(self, state: dict[str, Any], updates: Updates) -> tuple[Arrays, Any]:
+        if self.mechanism != "blt":
+            return super().combine_and_keep(state, updates)
+        buffers = state.get("buffers") or blt.empty_buffers(updates.weighted_sum)
+        mean, buffers = updates.device.run(
+            blt.noisy_mean, updates.weighted_sum, buffers, *self._noise(state, updates)
         )
+        return mean, {**state, "buffers": buffers}
 
     def advance(
         self, state: dict[str, Any], updates: Updates
     ) -> tuple[dict[str, Any], dict[str, float]]:
-        from dp_accounting import rdp
+        clip, count = state["clip"], self._divisor(updates)
+        if count and self.fixed_clip is None:
+            clip = self.quantile.step(clip, self._noisy_share_unclipped(updates))
+        this_round = Rounds(self.multiplier, count, updates.population_size or 0)
+        ledger = self.accountant.spend(state, this_round)
+        epsilon = self.accountant.epsilon(ledger, self.delta)
+        metrics = {"dp_clip_norm": self._clip(state), "epsilon": epsilon}
+        return {**state, "clip": clip, **ledger}, metrics
 
-        clip, divergences = state["clip"], state["divergences"]
-        if updates.num_sampled:
-            divergences = divergences + _divergences_of_a_round(
-                self.noise_multiplier, updates.num_sampled, updates.population_size
-            )
-            if self.fixed_clip is None:
-                clip = self.quantile.step(clip, self._noisy_share_unclipped(updates))
-        epsilon, _ = rdp.compute_epsilon(_ORDERS, divergences, self.delta)
-        metrics = {"dp_clip_norm": self._clip(state), "epsilon": float(epsilon)}
-        return {"clip": clip, "divergences": divergences}, metrics
+    def public_count(self, updates: Updates) -> int:
+        return self.cohort_size or updates.num_finished
+
+    def _divisor(self, updates: Updates) -> int:
+        return self.cohort_size or updates.num_sampled
 
     def _clip(self, state: dict[str, Any]) -> float:
         return self.fixed_clip or state["clip"]
 
+    def _noise(self, state: dict[str, Any], updates: Updates) -> tuple[int, float, Any]:
+        """Returns the divisor, the deviation of the noise on the sum, and what draws it."""
+        multiplier = self.multiplier
+        if multiplier and self.fixed_clip is None:
+            # The votes use up part of the multiplier, so the updates need more noise.
+            multiplier = (multiplier**-2 - (2 * self._vote_deviation(updates)) ** -2) ** -0.5
+        rng = updates.device.rng(derive_seed(updates.seed, purpose="updates"))
+        return self._divisor(updates), multiplier * self._clip(state), rng
+
     def _vote_deviation(self, updates: Updates) -> float:
         """The paper's cohort / 20, raised where that would leave too little for the updates."""
-        multiplier = self.noise_multiplier or 0.0
-        return multiplier and max(updates.num_sampled / 20, multiplier)
+        return self.multiplier and max(self._divisor(updates) / 20, self.multiplier)
 
     def _noisy_share_unclipped(self, updates: Updates) -> float:
         noise = derive_rng(updates.seed, purpose="votes").normal(0, self._vote_deviation(updates))
-        return min(max((updates.counts.get("vote", 0) + noise) / updates.num_sampled + 0.5, 0), 1)
+        votes = updates.counts.get("vote", 0) + noise
+        return min(max(votes / self._divisor(updates) + 0.5, 0), 1)
 
 
 def _noisy_mean(totals: Arrays, count: Any, deviation: Any, rng: Any) -> Arrays:
@@ -140,28 +194,3 @@ def _noisy_mean(totals: Arrays, count: Any, deviation: Any, rng: Any) -> Arrays:
         mean /= count
         means.append(mean)
     return means
-
-
-@functools.cache
-def _divergences_of_a_round(multiplier: float, num_sampled: int, num_clients: int) -> np.ndarray:
-    """The Rényi divergences of one round. Cached, since they take far longer than a round."""
-    import dp_accounting as dp
-
-    if num_sampled > num_clients:
-        raise UsageError(
-            f"A round has {num_sampled} clients, but num_clients is {num_clients}. "
-            "Set it to the size of the population that cohorts are drawn from."
-        )
-    if not multiplier:
-        return np.full(len(_ORDERS), math.inf)
-
-    # Cohorts have a fixed size, so neighbouring data sets differ by replacing one client. That
-    # moves the sum by up to twice the clip, which halves the noise relative to the sensitivity.
-    gaussian = dp.GaussianDpEvent(multiplier / 2)
-    sampled = dp.SampledWithoutReplacementDpEvent(num_clients, num_sampled, gaussian)
-    bounds = [
-        dp.rdp.RdpAccountant(_ORDERS, dp.NeighboringRelation.REPLACE_ONE).compose(event).rdp
-        for event in (sampled, gaussian)
-    ]
-    # Both hold. The bound for sampling is the looser one when most clients take part.
-    return np.minimum(*bounds)

@@ -20,7 +20,7 @@ class Quantization(Stage):
     """
 
     name = "quantization"
-    switched_on_by = "quantization_bits"
+    switched_on_by = ("quantization_bits",)
 
     bits: int | None = setting(
         None, "Round updates at random to this many bits an entry.", minimum=1, maximum=16

@@ -79,8 +79,8 @@ def refuse_what_tff_lacks(method: Method) -> None:
     if name not in ("fedavg", "fedsgd", "mime_lite"):
         refuse(f"--algorithm={name}")
     for link in method.aggregator.links:
-        if link.switched_on_by:
-            refuse(f"--{link.switched_on_by}", unseeded)
+        if switch := link.switch_in(flags):
+            refuse(f"--{switch}", unseeded)
     if not method.aggregator.combiner.is_weighted_mean:
         refuse(method.combiner_flag)
     if method.local_training.clip_norm:
