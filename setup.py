@@ -43,6 +43,7 @@ setup(
         "pillow>=10",
         "protobuf>=4.25",
         "pyarrow>=14",
+        "scipy>=1.9",
         "tensorboardX>=2.6",
         "tensorflow>=2.22,<2.23",
         "tqdm>=4.66",

@@ -15,10 +15,10 @@ from fedtrain.assembly.process import method_of_keywords
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
-from fedtrain.core.state import ServerState
 
 FOUND_MULTIPLIER = "dp_found_multiplier"  # Among a run's settings.
 
+_MOST_ROUNDS = 10**7  # Time and memory grow with the rounds that are accounted at once.
 _log = logging.getLogger(__name__)
 
 
@@ -34,15 +34,12 @@ class Plan:
 
     def epsilon(self, last_round: int | None = None) -> float:
         """Returns the `train/epsilon` of that round, by default the run's last."""
-        accountant, state = self.mean.accountant, self._state
-        ledger = (state.aggregator_state or {}).get(self.mean.name) if state else None
-        ledger = ledger or accountant.begin(state.round_num if state else 0)
-        if (number := (last_round or self.total_rounds) - self._rounds_done) > 0:
-            sizes = self.cohort_size, self.population_size
-            ledger = accountant.spend(
-                ledger, accounting.Rounds(self.mean.multiplier, *sizes, number)
+        if (number := (last_round or self.total_rounds) - self._rounds_done) > _MOST_ROUNDS:
+            raise UsageError(
+                f"--total_rounds={self.total_rounds} is too many rounds to work out epsilon for in "
+                f"advance. Set it to {_MOST_ROUNDS} or less."
             )
-        return accountant.epsilon(ledger, self.mean.delta)
+        return self.mean.accountant.epsilon(self._ledger(number), self.mean.delta)
 
     def settled(self, stored_multiplier: float | None = None) -> "Plan":
         """Returns the plan with a multiplier for its target, or refuses what it cannot account."""
@@ -50,7 +47,7 @@ class Plan:
             return self._with_multiplier(stored_multiplier)
         if (target := self.mean.target_epsilon) is None:
             if self.start:
-                self.epsilon()  # The accountant refuses a ledger that it cannot go on with.
+                self._ledger(1)  # The accountant refuses one that it cannot go on with.
             return self
         found = stored_multiplier or accounting.least_multiplier(
             lambda multiplier: self._with_multiplier(multiplier).epsilon(), target
@@ -79,24 +76,28 @@ class Plan:
 
     def applied_to(self, method: Method) -> Method:
         if found := self.mean.found_multiplier:
-            _log.info("--dp_target_epsilon=%g takes the noise multiplier %s.", self.target, found)
+            _log.info(
+                "--dp_target_epsilon=%g takes the noise multiplier %s.",
+                self.mean.target_epsilon,
+                found,
+            )
         chain = dataclasses.replace(method.aggregator, combiner=self.mean)
         return dataclasses.replace(method, aggregator=chain)
 
-    @property
-    def target(self) -> float | None:
-        return self.mean.target_epsilon
-
-    @property
-    def _state(self) -> ServerState | None:
-        return self.start.state if self.start else None
+    def _ledger(self, rounds_ahead: int) -> accounting.Ledger:
+        accountant = self.mean.accountant
+        ledger = accountant.begin(self.start.state.round_num if self.start else 0)
+        if self.start:
+            ledger = (self.start.state.aggregator_state or {}).get(self.mean.name, ledger)
+        sizes = self.cohort_size, self.population_size, rounds_ahead
+        return accountant.spend(ledger, accounting.Rounds(self.mean.multiplier, *sizes))
 
     @property
     def _rounds_done(self) -> int:
         return self.start.round_num if self.start else 0
 
     def _with_multiplier(self, found: float | None) -> "Plan":
-        found = found if self.target else None
+        found = found if self.mean.target_epsilon else None
         return dataclasses.replace(
             self, mean=dataclasses.replace(self.mean, found_multiplier=found)
         )

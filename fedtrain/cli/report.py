@@ -67,6 +67,7 @@ def main(argv: list[str]) -> int:
     for name, table in report.tables.items():
         is_brief = name.startswith("clients_") and len(table.rows) <= _MAX_CLIENTS_PRINTED
         if name == "summary" or is_brief or (name == "rounds_to_target" and settings.target):
-            print(f"{table.title}\n{table.to_text()}\n")
+            note = f"{table.caption}\n" if "train/epsilon" in table.header else ""
+            print(f"{table.title}\n{table.to_text()}\n{note}")
     print(f"Wrote {folder.location(page)}, with figures and tables in {folder.location(beside)}/")
     return 0

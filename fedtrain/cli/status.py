@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.checkpoint import inspection, reading
 from fedtrain.cli import flags
 from fedtrain.core.errors import FedtrainError
@@ -133,7 +134,9 @@ def _metric_lines(status: dict[str, Any]) -> Iterator[str]:
     shown = {name: value for name, value in status["metrics"].items() if not _DETAIL.search(name)}
     width = max(map(len, shown), default=0)
     for name in shown:
-        yield f"{name:<{width}}  {_value_of(status, name, '.6g')}"
+        assumes = name == "train/epsilon" and assumptions_in(status["config"])
+        note = f" ({assumes})" if assumes else ""
+        yield f"{name:<{width}}  {_value_of(status, name, '.6g')}{note}"
     if hidden := len(status["metrics"]) - len(shown):
         yield f"{hidden} more, which --json shows"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.history import Row
 from fedtrain.loop.views import View
@@ -28,6 +29,7 @@ class Progress(View):
         self._round_num = 0
 
     def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
+        self._epsilon_assumes = assumptions_in(checkpoint.config)
         for row in checkpoint.history:
             self._note(row)
         self._first_round, self._last_round = checkpoint.round_num, checkpoint.total_rounds or 0
@@ -93,4 +95,6 @@ class Progress(View):
             value, round_num = self._latest[name]
             age = "" if round_num == self._round_num else f" (round {round_num})"
             shown.append(f"{name} {value:.4g}{age}")
+        if self._epsilon_assumes and "train/epsilon" in self._latest:
+            shown[-1] += f" ({self._epsilon_assumes})"
         return ", ".join(shown) or "no metrics"

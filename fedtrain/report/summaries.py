@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.report import comparison
 from fedtrain.report.comparison import Group
 from fedtrain.report.runs import SIMULATED_TIME, Run
@@ -36,6 +37,7 @@ def summary(groups: Sequence[Group], metric: str | None) -> Table:
         caption += (
             " * Unfinished runs are left out; where none has finished, they are shown so far."
         )
+    caption += _epsilon_note(groups, columns)
     flags = {name: [group.settings[name] for group in groups] for name in groups[0].settings}
     return Table("summary", "Results", caption, ["", "finished", "rounds", *columns], rows, flags)
 
@@ -58,7 +60,20 @@ def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
                 ]
             )
     header = ["", "chosen by", "round", *columns]
-    return Table("best", "The best model", _over_seeds(groups), header, rows) if rows else None
+    caption = (_over_seeds(groups) + _epsilon_note(groups, columns)).strip()
+    return Table("best", "The best model", caption, header, rows) if rows else None
+
+
+def _epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:
+    """Says what each epsilon assumes, since those of different samplers are not alike."""
+    labels: dict[str, list[str]] = {}
+    for group in groups if "train/epsilon" in columns else ():
+        if assumes := next(filter(None, (assumptions_in(r.settings) for r in group.runs)), None):
+            labels.setdefault(assumes, []).append(group.label)
+    return "".join(
+        f" Epsilon is for {assumes}" + (f" in: {'; '.join(names)}." if len(labels) > 1 else ".")
+        for assumes, names in labels.items()
+    )
 
 
 def _summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:

@@ -23,7 +23,7 @@ ASSUMES = "dp_assumes"  # Among a run's settings. A run with uniform cohorts nee
 # Saved states hold one divergence for each of these Rényi orders, so they must not change.
 _ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 65), 128, 256, 512, 1024)
 _LEAST_FOR_PLD = 0.05  # With a smaller multiplier, the exponential of a round's loss overflows.
-_LEAST_MULTIPLIER, _GREATEST_MULTIPLIER = 2.0**-10, 2.0**20
+_LEAST_MULTIPLIER, _GREATEST_MULTIPLIER = 2.0**-10, 2.0**15
 _DIGITS = 5  # Of a multiplier that is found, so that it can be typed.
 
 
@@ -178,7 +178,7 @@ def least_multiplier(epsilon_of: Callable[[float], float], target: float) -> flo
     low = high = 0.0
     while excess(high) > 0:
         low, high = high, 2 * high + 1
-        if 2**low > _GREATEST_MULTIPLIER:
+        if 2**high > _GREATEST_MULTIPLIER:
             return None
     while excess(low) <= 0:
         low, high = low - 1, low

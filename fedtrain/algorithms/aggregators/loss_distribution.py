@@ -35,7 +35,7 @@ class _Grid(NamedTuple):
 
     spacing: float
     first: int
-    size: int
+    size: int  # 0 if the loss is too wide for any grid.
     rounds: list[_Round]
     log_spectra: list[np.ndarray]
 
@@ -63,7 +63,8 @@ def _epsilon(stretches: tuple[Stretch, ...], delta: float, removes: bool) -> flo
     moments = sum(n * r.log_moments[0] for n, r in zip(counts, grid.rounds, strict=True))
     bounds = (moments - np.log(delta * (1 + _TILTS))) / _TILTS - np.log1p(1 / _TILTS)
     rounding = (sum(counts) + 16) * 2.0**-52
-    exact = _read_off(grid, counts, delta - rounding) if delta > 2 * rounding else math.inf
+    can_read_off = grid.size and delta > 2 * rounding
+    exact = _read_off(grid, counts, delta - rounding) if can_read_off else math.inf
     return max(min(exact, float(bounds.min())), 0.0)
 
 
@@ -90,7 +91,7 @@ def _grid(stretches: tuple[Stretch, ...], delta: float, removes: bool) -> _Grid:
     """Returns a grid that serves for up to these counts of rounds."""
     from scipy import fft
 
-    spacing = _spacing(stretches)
+    spacing = finest = _spacing(stretches)
     while True:
         rounds = [_round(z, rate, spacing, delta, removes) for z, rate, _ in stretches]
         moments = sum(
@@ -100,7 +101,9 @@ def _grid(stretches: tuple[Stretch, ...], delta: float, removes: bool) -> _Grid:
         highest, lowest = ((moments - math.log(delta * _TAIL)) / _TILTS).min(axis=1) / spacing
         if highest + lowest <= _MOST_CELLS:
             break
-        spacing *= 2
+        if (spacing := 2 * spacing) > 1:
+            rounds = [_round(z, rate, finest, delta, removes) for z, rate, _ in stretches]
+            return _Grid(finest, 0, 0, rounds, [])
     # A loss below the grid wraps round to its top, which can only raise epsilon.
     size = fft.next_fast_len(math.ceil(highest) + math.ceil(lowest) + 1, real=True)
     log_spectra = []
