@@ -66,14 +66,13 @@ def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
 
 def _epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:
     """Says what each epsilon assumes, since those of different samplers are not alike."""
-    labels: dict[str, list[str]] = {}
-    for group in groups if "train/epsilon" in columns else ():
-        if assumes := next(filter(None, (assumptions_in(r.settings) for r in group.runs)), None):
-            labels.setdefault(assumes, []).append(group.label)
-    return "".join(
-        f" Epsilon is for {assumes}" + (f" in: {'; '.join(names)}." if len(labels) > 1 else ".")
-        for assumes, names in labels.items()
-    )
+    settings = [run.settings for group in groups for run in group.runs if len(run.rows)]
+    notes = [
+        f" With sampler={each.get('sampler', 'uniform')}, epsilon is for {assumes}."
+        for each in settings
+        if "train/epsilon" in columns and (assumes := assumptions_in(each))
+    ]
+    return "".join(dict.fromkeys(notes))
 
 
 def _summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:

@@ -128,7 +128,7 @@ def test_a_fork_carries_on_the_account_only_with_its_rounds(runs, tmp_path):
 def test_a_report_says_what_each_epsilon_assumes(runs, tensorflow, tmp_path):
     text = run_cli("report", runs / "gaussian", runs / "blt", f"--output={tmp_path}/a.html").stdout
     for name in MECHANISMS:
-        assert f"Epsilon is for {forecast(name)['assumes']} in: " in text
+        assert f"{MECHANISMS[name][0][2:]}, epsilon is for {forecast(name)['assumes']}." in text
 
 
 def test_every_cell_of_the_recipe_can_run(tmp_path):

@@ -6,7 +6,7 @@ A ledger is the part of the private mean's state that says what has been spent.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -196,7 +196,7 @@ def _stretches(ledger: Ledger) -> tuple[Stretch, ...]:
     return tuple((z, exposure, int(count)) for z, exposure, count in ledger["stretches"].tolist())
 
 
-def _gaussian_epsilon(parts: list[tuple[float, float]], delta: float) -> float:
+def _gaussian_epsilon(parts: Sequence[tuple[float, float]], delta: float) -> float:
     """Is exact for Gaussians, each given as its multiplier and its squared sensitivity.
 
     Balle and Wang, 2018, arXiv 1805.06530.

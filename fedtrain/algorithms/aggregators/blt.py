@@ -5,6 +5,7 @@ noise is its inverse times independent draws, and so mostly cancels in the runni
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ _THETAS = (0.9999999999921251, 0.9944453083640997, 0.8985923474607591, 0.4912001
 _OMEGAS = (0.0070314825502323835, 0.10613806907600574, 0.1898159060327625, 0.1966594748073734)
 
 
-def empty_buffers(totals: Arrays) -> list[Arrays]:
+def empty_buffers(totals: Sequence[Any]) -> list[Arrays]:
     return [[np.zeros(total.shape, np.float32) for _ in _THETAS] for total in totals]
 
 
