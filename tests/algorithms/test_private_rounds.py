@@ -1,6 +1,7 @@
 """The noise that reaches the weights, and what a private round asks of its sampler."""
 
 import contextlib
+import functools
 import math
 
 import numpy as np
@@ -24,6 +25,22 @@ POISSON = {"sampler": "poisson"}
 NOISE = {"dp_noise_multiplier": 0.7, "dp_clip_norm": 0.15}
 
 
+class Untraced(fedtrain.FedAvg):
+    """JAX would compile a block for each of the many aggregators here. This needs none."""
+
+    def client_update(self, client, state, client_state):
+        return super().client_update(client, state, client_state)
+
+
+@pytest.fixture
+def make_untraced(make_process):
+    return functools.partial(make_process, Untraced)
+
+
+def five_clients():
+    return problem.uneven_clients([20] * 5)
+
+
 def noises_of(process, clients, rounds):
     """Returns each round's noise in units of `NOISE`, and the rounds' metrics."""
     state, noises, rows = process.initialize(), [], []
@@ -38,9 +55,9 @@ def noises_of(process, clients, rounds):
     return np.array(noises), rows
 
 
-def test_poisson_rounds_divide_by_the_expected_cohort_and_all_get_noise(make_process):
-    process = make_process(**POISSON, **NOISE, num_clients=5, clients_per_round=2)
-    noises, rows = noises_of(process, problem.uneven_clients(), 24)
+def test_poisson_rounds_divide_by_the_expected_cohort_and_all_get_noise(make_untraced):
+    process = make_untraced(**POISSON, **NOISE, num_clients=5, clients_per_round=2)
+    noises, rows = noises_of(process, five_clients(), 24)
     assert {0, 1, 2, 3} <= {len(row["sampled_clients"]) for row in rows}
     assert noises.std(axis=1) == pytest.approx(1, abs=0.08)
     assert noises.std() == pytest.approx(1, abs=0.015)
@@ -49,7 +66,7 @@ def test_poisson_rounds_divide_by_the_expected_cohort_and_all_get_noise(make_pro
 
 
 def check_blt(make):
-    clients, sizes = problem.uneven_clients(), {"num_clients": 5, "clients_per_round": 2}
+    clients, sizes = five_clients(), {"num_clients": 5, "clients_per_round": 2}
     noises, rows = noises_of(make(**BLT, **NOISE, **sizes), clients, 7)
     matrix = blt_matrix(7)
     inverse = np.linalg.inv(matrix)
@@ -61,28 +78,29 @@ def check_blt(make):
     assert rows[-1]["epsilon"] == pytest.approx(gaussian_epsilon(gap))
 
 
-def test_blts_noise_has_its_correlation(make_process):
-    check_blt(make_process)
+def test_blts_noise_has_its_correlation(make_untraced):
+    check_blt(make_untraced)
 
 
 @pytest.mark.slow
 def test_blts_noise_has_its_correlation_on_a_gpu(gpu):  # noqa: F811
     with contextlib.ExitStack() as stack:
 
+        @functools.cache
         def make(**flags):
             process = fedtrain.create_process(problem.network, clients_per_block=2, **flags)
             return stack.enter_context(contextlib.closing(process))
 
         check_blt(make)
-        process = make(**BLT, **NOISE, num_clients=2, clients_per_round=1).on_device()
-        state, _ = train(process, [problem.empty_client(), *problem.uneven_clients([0])], 2)
+        process = make(**BLT, **NOISE, num_clients=5, clients_per_round=2).on_device()
+        state, _ = train(process, empty_clients(5), 2)
     buffers = arrays_in(state.aggregator_state["privacy"]["buffers"])
     assert not any(isinstance(buffer, np.ndarray) for buffer in buffers)
 
 
-def test_blt_keeps_its_correlation_under_the_adaptive_clip(make_process):
+def test_blt_keeps_its_correlation_under_the_adaptive_clip(make_untraced):
     def in_units_of_the_clip(**flags):
-        process = make_process(dp_noise_multiplier=1, num_clients=2, clients_per_round=1, **flags)
+        process = make_untraced(dp_noise_multiplier=1, num_clients=2, clients_per_round=1, **flags)
         state, steps = process.initialize(), []
         for _ in range(5):
             before = vector(state)
@@ -104,10 +122,10 @@ class First(fedtrain.Sampler):
 
 @pytest.mark.parametrize("flags", [POISSON, BLT, {"sampler": First}])
 @pytest.mark.parametrize("fate", ["dropped", "empty", "non_finite"])
-def test_a_round_in_which_nobody_finishes_gets_noise(make_process, flags, fate):
+def test_a_round_in_which_nobody_finishes_gets_noise(make_untraced, flags, fate):
     client = {"empty": problem.empty_client()}.get(fate) or problem.nan_client()
     rate = 0.999 if fate == "dropped" else 0
-    process = make_process(
+    process = make_untraced(
         **flags, **NOISE, num_clients=1, clients_per_round=1, client_dropout_rate=rate
     )
     noises, (row,) = noises_of(process, [client], 1)
@@ -121,7 +139,7 @@ def test_so_does_one_in_which_all_are_late(backend):
         problem.network, num_clients=5, clients_per_round=2, **clock, **NOISE
     )
     with contextlib.closing(process):
-        noises, (row,) = noises_of(process, problem.uneven_clients(), 1)
+        noises, (row,) = noises_of(process, five_clients(), 1)
     assert row["num_late"] == 2
     assert noises.std() == pytest.approx(1, abs=0.07)
 
@@ -129,7 +147,7 @@ def test_so_does_one_in_which_all_are_late(backend):
 def test_clients_get_the_clip_alone_and_the_algorithm_no_true_count(make_process, monkeypatch):
     counts, sent = [], []
 
-    class Counting(fedtrain.FedAvg):
+    class Counting(Untraced):
         def server_update(self, state, aggregate):
             counts.append(aggregate.num_finished)
             return state, aggregate.delta
@@ -139,7 +157,7 @@ def test_clients_get_the_clip_alone_and_the_algorithm_no_true_count(make_process
     )
     run = process.engine.run_clients
     monkeypatch.setattr(process.engine, "run_clients", lambda *a: sent.append(a[0]) or run(*a))
-    state, _ = train(process, problem.uneven_clients(), 4)
+    state, _ = train(process, five_clients(), 4)
     assert counts == [2] * 4
     assert [list(work.aggregator_state["privacy"]) for work in sent] == [["clip"]] * 4
     buffers = arrays_in(state.aggregator_state["privacy"]["buffers"])

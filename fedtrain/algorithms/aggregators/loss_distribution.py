@@ -1,7 +1,7 @@
 """Epsilon of Poisson-sampled Gaussian rounds, by their privacy loss distribution (PLD).
 
 It is the method of dp-accounting's `PLDAccountant`, which also supplies one round's curve of delta
-against epsilon. That accountant takes a fifth of a second for each answer, and a run needs one in
+against epsilon. That accountant takes tenths of a second for each answer, and a run needs one in
 every round. So the round's Fourier transform is kept, and an answer is one power and one inverse.
 An answer depends on its arguments alone, never on which were asked before.
 """
