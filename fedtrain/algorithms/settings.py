@@ -41,7 +41,8 @@ class RoundSettings:
 class SamplerChoice:
     sampler: str = setting(
         "uniform",
-        "uniform, poisson, power_of_choice, min_separation, or your own as file.py:Class.",
+        "uniform, poisson, power_of_choice, min_separation, or your own as file.py:Class. A "
+        "private run cannot change it.",
         added_later=True,
     )
 

@@ -40,7 +40,9 @@ def announce(config: Config, backend: Backend) -> None:
     blocks = f", with --clients_per_block={width}" if backend.gpus and width else ""
     _log.info("Device: %s (%s)%s.", count, hardware["processor"], blocks)
     if backend.gpus and backend.name == "tensorflow":
-        _log.warning("On a GPU, only --backend=jax is fast and resumes with the same bits.")
+        _log.warning(
+            "On a GPU, only --backend=jax trains clients together, with deterministic kernels."
+        )
     elif not backend.gpus and not config.engine.ray_address and (idle := machine.nvidia_gpus()):
         _log.warning(
             "This machine has a GPU (%s) that the %s backend cannot use, so the run is on the CPU."

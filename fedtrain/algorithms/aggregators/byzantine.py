@@ -79,8 +79,8 @@ class Krum(_Withstanding):
         if size < 2 * whole_attackers + 3:
             raise UsageError(
                 f"Krum needs {2 * whole_attackers + 3} clients a round to withstand "
-                f"{whole_attackers}, and has {size}. Raise --clients_per_round, or lower "
-                "--byzantine_fraction."
+                f"{whole_attackers}, and has {size}. Raise --clients_per_round (with FedBuff, "
+                "--buffer_size), or lower --byzantine_fraction."
             )
         if self.selected > (honest := size - self._attackers(size)):
             raise UsageError(
