@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fedtrain
+from fedtrain.algorithms.samplers import MinSeparation
 from fedtrain.assembly.process import method_of_keywords
 from fedtrain.core.nest import arrays_in
 from tests.algorithms import problem
@@ -164,11 +165,11 @@ def test_clients_get_the_clip_alone_and_the_algorithm_no_true_count(make_process
     assert sum(buffer.nbytes for buffer in buffers) == 4 * 4 * NUM_PARAMETERS
 
 
-def sampler(choose, declares=None):
+def sampler(choose, declares=None, base=fedtrain.Sampler):
     def sample(self, state, draw):
         return None, choose(draw)
 
-    return type("Own", (fedtrain.Sampler,), {"sample": sample, "sampling": declares})
+    return type("Own", (base,), {"sample": sample, "sampling": declares})
 
 
 def some(draw, count):
@@ -194,7 +195,8 @@ def empty_clients(count):
         (sampler(lambda draw: some(draw, 6), "uniform"), "6 clients and not 5"),
         (sampler(lambda draw: some(draw, draw.size), "poisson"), "exactly 5 clients"),
         (sampler(lambda draw: some(draw, 90), "poisson"), "about 5 are expected"),
-        (sampler(lambda draw: [], "separated"), "Nothing holds Own"),
+        (sampler(lambda draw: [], "separated"), "Own.sampling is 'separated'"),
+        (sampler(lambda draw: [], "separated", MinSeparation), "Nothing holds Own"),
     ],
 )
 def test_a_sampler_that_would_void_epsilon_is_refused(make_process, own, message):
