@@ -91,16 +91,18 @@ $(BIN)/pip:
 	@touch $@
 
 # Without TensorFlow, to show that the JAX backend needs none.
-.venv-jax/.installed: requirements/jax.txt requirements/constraints.txt setup.py
+.venv-jax/.required: requirements/jax.txt requirements/constraints.txt
 	$(PYTHON) -m venv .venv-jax
 	.venv-jax/bin/pip $(PIP_INSTALL) -r requirements/jax.txt \
 		hypothesis pytest pytest-timeout pytest-xdist psutil safetensors scikit-learn
-	.venv-jax/bin/pip $(PIP_INSTALL) --no-deps -e .
 	@touch $@
 
 # TensorFlow Federated's own pins cannot be met any more, so nothing is resolved here.
-.venv-tff/.installed: requirements/tff.txt setup.py
+.venv-tff/.required: requirements/tff.txt
 	$(TFF_PYTHON) -m venv .venv-tff
 	.venv-tff/bin/pip install --disable-pip-version-check --quiet --no-deps -r requirements/tff.txt
-	.venv-tff/bin/pip install --disable-pip-version-check --quiet --no-deps -e .
+	@touch $@
+
+.venv-jax/.installed .venv-tff/.installed: %/.installed: %/.required setup.py
+	$*/bin/pip install --disable-pip-version-check --quiet --no-deps -e .
 	@touch $@
