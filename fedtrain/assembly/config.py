@@ -164,13 +164,12 @@ class Config:
         values["hooks"] = tuple(map(user_code.absolute, self.hooks.hooks))
         for name in ("model", *catalog.OWN_CLASSES):
             values[name] = values[name] and user_code.absolute(values[name])
-        for name in ("data", "test_data", "data_cache_dir"):
-            if values[name] not in (None, FROM_PYTHON, *named.NAMES):
-                values[name] = os.path.abspath(os.path.expanduser(values[name]))
+        of_data = ("data", "test_data", "data_cache_dir")
+        paths = [name for name in of_data if values[name] not in (None, FROM_PYTHON, *named.NAMES)]
         if _is_table(values["client_profiles"]):
-            values["client_profiles"] = os.path.abspath(
-                os.path.expanduser(values["client_profiles"])
-            )
+            paths.append("client_profiles")
+        for name in paths:
+            values[name] = os.path.abspath(os.path.expanduser(values[name]))
         return values
 
     def to_check(self, saved: Mapping[str, Any]) -> changes.Config:

@@ -66,6 +66,5 @@ def foresight(
     first = data.train[0]
     would_read_all = last * settings.clients_per_round >= len(data.train)
     is_worth_it = isinstance(first, CompactClient) or would_read_all
-    return None if config.method.needs_population else upcoming, data.train if is_fixed(
-        first
-    ) and is_worth_it else ()
+    held = data.train if is_fixed(first) and is_worth_it else ()
+    return (None if config.method.needs_population else upcoming), held

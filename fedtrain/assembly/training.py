@@ -73,7 +73,6 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     config, data, settings, newest, source = _prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
-    cohort_fn(1)
     profiles = _profiles(config, data, settings)
     if plan := _privacy_plan(config, data, newest, source):
         config = dataclasses.replace(config, method=plan.applied_to(config.method))

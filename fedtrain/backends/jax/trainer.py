@@ -188,8 +188,9 @@ class JaxTrainer(Trainer):
         weights[: len(clients)] = [batches.weight(work.weighting) for batches in clients]
         each = PerClient(Schedule.of(clients, sizes, count), weights)
         if held:
-            return _Group(runner, clients, sizes, held.of_block(runner.programs, clients), each)
-        data = examples.from_host(runner.programs, clients, count, self._on_gpu)
+            data = held.of_block(runner.programs, clients)
+        else:
+            data = examples.from_host(runner.programs, clients, count, self._on_gpu)
         return _Group(runner, clients, sizes, data, each)
 
     def _run_group(
