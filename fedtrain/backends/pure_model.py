@@ -58,10 +58,37 @@ class PureModel(abc.ABC):
         """Calls a function on NumPy arrays for its effects, and for the shapes of its result."""
 
     @abc.abstractmethod
+    def gradients_of(
+        self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        """Returns the gradients of the sum of the function's first result, and its second."""
+
+    # The next three are called inside `holding`. Unless `num_rows` is None, later rows are padding.
+
+    @abc.abstractmethod
+    def outputs_in_training(self, x: Any, num_rows: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
+        """Returns the compiled loss, with the layers' penalties."""
+
+    @abc.abstractmethod
+    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None: ...
+
     def loss_and_gradients(
         self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
     ) -> tuple[Any, Arrays, ModelState]:
-        """Trains on a batch. Unless `num_rows` is None, the rows past it are padding."""
+        """Trains on a batch."""
+
+        def loss_of(trainable: Arrays) -> tuple[Any, tuple[Any, ModelState]]:
+            with self.holding(trainable, state) as read_state:
+                outputs = self.outputs_in_training(batch[0], num_rows)
+                loss = ops.cast(self.batch_loss(batch, outputs, num_rows), "float32")
+                self.update_metrics(batch, outputs, num_rows)
+            return loss, (ops.mean(loss), read_state())  # As in Keras, if it is not reduced.
+
+        gradients, (loss, new) = self.gradients_of(loss_of, trainable)
+        return loss, gradients, new
 
     def start(self, non_trainable: Arrays, dropout_key: Any) -> ModelState:
         """Returns a client's first state, with a stream of its own for each seed generator."""

@@ -10,7 +10,7 @@ from fedtrain.backends.client import TrainingTotals, TrainOptions
 from fedtrain.backends.pure_model import ModelState, PureModel
 from fedtrain.backends.trainer import ClientSetup
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples
+from fedtrain.data.clients import Examples, first_array
 from fedtrain.optimizers.rules import SGD
 
 
@@ -70,7 +70,8 @@ class LocalSteps:
         loss, gradients, model_state = self.model.loss_and_gradients(
             weights, local.model_state, batch, num_rows
         )
-        size = ops.cast(ops.shape(batch[1])[0] if num_rows is None else num_rows, "float32")
+        size = ops.shape(first_array(batch))[0] if num_rows is None else num_rows
+        size = ops.cast(size, "float32")
         local = local._replace(model_state=model_state, loss=local.loss + loss * size)
         if options.tracks_gradients:
             norms = ops.sqrt(ops.stack([*map(_sum_of_squares, gradients)]))

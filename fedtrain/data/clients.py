@@ -6,8 +6,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-Features = np.ndarray | dict[str, np.ndarray]
-Examples = tuple[Features, np.ndarray]
+Features = Any  # An array with a row for each example, or a dict or tuple of them.
+Examples = tuple[Any, ...]  # As Keras takes them: `(x, y)` or `(x, y, sample_weight)`.
 
 
 class Client(Protocol):
@@ -34,6 +34,7 @@ class ArrayClient:
       id: Its name, from which its shuffling and dropout are derived.
       x: The inputs: an array with a row for each example, or a dict of such arrays.
       y: The labels, likewise.
+      sample_weight: How much each example counts in the loss, as in Keras's `fit`.
 
     Example:
       >>> x, y = np.zeros((8, 4), "float32"), np.zeros(8, "int32")
@@ -43,14 +44,16 @@ class ArrayClient:
 
     id: str
     x: Features
-    y: np.ndarray
+    y: Any
+    sample_weight: Any = dataclasses.field(default=None, kw_only=True)
 
     @property
     def num_examples(self) -> int:
-        return len(self.y)
+        return count_rows(self.y)
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
-        return self.x, self.y
+        weights = () if self.sample_weight is None else (self.sample_weight,)
+        return self.x, self.y, *weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,5 +114,11 @@ def join_rows(*examples: Any) -> Any:
     return map_examples(lambda *a: a[0] if len(a) == 1 else np.concatenate(a), *examples)
 
 
-def count_rows(x: Features) -> int:
-    return len(next(iter(x.values())) if isinstance(x, dict) else x)
+def first_array(examples: Any) -> Any:
+    while isinstance(examples, dict | tuple | list):
+        examples = next(iter(examples.values() if isinstance(examples, dict) else examples))
+    return examples
+
+
+def count_rows(examples: Any) -> int:
+    return len(first_array(examples))

@@ -189,6 +189,12 @@ def nn_ops_made_by(wrappers: _Wrappers) -> contextlib.AbstractContextManager[Non
     return _wrapped(importlib.import_module("keras.src.backend").ops.nn, wrappers)
 
 
+def losses_reduced_by(wrap: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Likewise replaces what weights, masks and averages the values of every Keras loss."""
+    module = importlib.import_module("keras.src.losses.loss")
+    return _wrapped(module, {"reduce_weighted_values": wrap})
+
+
 def _wrapped(module: Any, wrappers: _Wrappers) -> contextlib.AbstractContextManager[None]:
     return _replaced(module, {name: wrap(getattr(module, name)) for name, wrap in wrappers.items()})
 

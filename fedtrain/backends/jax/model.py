@@ -14,7 +14,7 @@ from fedtrain.backends.jax.programs import explaining_traces
 from fedtrain.backends.pure_model import ModelState, PureModel
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples, map_examples
+from fedtrain.data.clients import Examples, count_rows, map_examples
 from fedtrain.models import keras_internals, padding
 
 
@@ -47,30 +47,32 @@ class JaxModel(PureModel):
         with logits.used_by_losses(), super().holding(trainable, state) as read_state:
             yield read_state
 
-    def loss_and_gradients(
-        self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
-    ) -> tuple[Any, Arrays, ModelState]:
-        x, y = batch
-        is_real = None if num_rows is None else jnp.arange(len(y)) < num_rows
+    def gradients_of(
+        self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        def summed(weights: Arrays) -> tuple[Any, Any]:
+            loss, others = function(weights)
+            return loss.sum(), others
 
-        def loss_of(trainable: Arrays) -> tuple[Any, tuple[Any, ModelState]]:
-            with self.holding(trainable, state) as read_state:
-                with self._masking_batch_norm(is_real):
-                    outputs = keras_internals.call(self.model, x, training=True)
-                if is_real is None:
-                    self.model.compute_metrics(x, y, outputs)
-                mask = keras_internals.mask_of(outputs)
-                masked = outputs if is_real is None else with_rows_masked(outputs, mask, is_real)
-                loss = keras_internals.total_loss(self.model, x, y, masked, training=True)
-            new = read_state()
-            if is_real is not None:
-                outputs = jax.lax.stop_gradient(outputs)
-                new = new._replace(metrics=self.add_rows(state.metrics, y, outputs, mask, is_real))
-            loss = loss.astype(jnp.float32)
-            return loss.sum(), (loss.mean(), new)  # As in Keras, for a loss that is not reduced.
+        return jax.grad(summed, has_aux=True)(weights)
 
-        gradients, (loss, new) = jax.grad(loss_of, has_aux=True)(trainable)
-        return loss, gradients, new
+    def outputs_in_training(self, x: Any, num_rows: Any) -> Any:
+        with self._masking_batch_norm(_real_rows(x, num_rows)):
+            return keras_internals.call(self.model, x, training=True)
+
+    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
+        if (is_real := _real_rows(batch, num_rows)) is not None:
+            outputs = with_rows_masked(outputs, keras_internals.mask_of(outputs), is_real)
+        return keras_internals.total_loss(self.model, *batch, outputs, training=True)
+
+    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
+        if (is_real := _real_rows(batch, num_rows)) is None:
+            self.model.compute_metrics(*batch, outputs)
+            return
+        mask, outputs = keras_internals.mask_of(outputs), jax.lax.stop_gradient(outputs)
+        added = self.add_rows(self.empty_metrics(), batch[1], outputs, mask, is_real)
+        for variable, value in zip(self.state.metrics, added, strict=True):
+            variable.assign_add(value)
 
     def add_batch(self, metrics: Arrays, y: Any, outputs: Any, mask: Any) -> Arrays:
         """Returns the metrics' variables after a batch. `mask` is None or as Keras's."""
@@ -123,6 +125,10 @@ def with_rows_masked(outputs: Any, mask: Any, is_real: Any) -> Any:
 def sum_where(counts: Any, array: Any) -> Any:
     """Sums over the first axis. What does not count may be NaN."""
     return jnp.where(_along_first_axis(counts, array.ndim), array, 0).sum(0)
+
+
+def _real_rows(examples: Any, num_rows: Any) -> Any:
+    return None if num_rows is None else jnp.arange(count_rows(examples)) < num_rows
 
 
 def _row_mask(features: Any, mask: Any, is_real: Any) -> Any:

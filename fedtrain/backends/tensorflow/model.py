@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedtrain.backends.pure_model import ModelState, PureModel
+from fedtrain.backends.pure_model import PureModel
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import Examples
 from fedtrain.models import keras_internals
@@ -15,23 +15,28 @@ class TensorFlowModel(PureModel):
     def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
         return function(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
 
-    def loss_and_gradients(
-        self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
-    ) -> tuple[Any, Arrays, ModelState]:
-        x, y = batch
-        trainable = [tf.identity(weight) for weight in trainable]
-        with self.holding(trainable, state) as read_state:
-            outputs = keras_internals.call(self.model, x, training=True)
-            if num_rows is not None:
-                keras_internals.set_mask(outputs, tf.range(tf.shape(outputs)[0]) < num_rows)
-            loss = keras_internals.total_loss(self.model, x, y, outputs, training=True)
-            loss = tf.cast(loss, tf.float32)
-            self.model.compute_metrics(x, y, outputs)
+    def gradients_of(
+        self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        weights = [tf.identity(weight) for weight in weights]
+        loss, others = function(weights)
         # In pairs, because TensorFlow orders a longer sum by which buffer happens to be free.
         gradients = tf.gradients(
             loss,
-            trainable,
+            weights,
             aggregation_method=tf.AggregationMethod.EXPERIMENTAL_TREE,
             unconnected_gradients=tf.UnconnectedGradients.ZERO,
         )
-        return tf.reduce_mean(loss), [*map(tf.convert_to_tensor, gradients)], read_state()
+        return [*map(tf.convert_to_tensor, gradients)], others
+
+    def outputs_in_training(self, x: Any, num_rows: Any) -> Any:
+        outputs = keras_internals.call(self.model, x, training=True)
+        if num_rows is not None:  # Then the model is one whose loss and metrics heed a mask.
+            keras_internals.set_mask(outputs, tf.range(tf.shape(outputs)[0]) < num_rows)
+        return outputs
+
+    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
+        return keras_internals.total_loss(self.model, *batch, outputs, training=True)
+
+    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
+        self.model.compute_metrics(*batch, outputs)
