@@ -1,6 +1,8 @@
 """The built-in algorithms and aggregators by name, and the method that a run's flags choose."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms.aggregators.base import Combiner, Mean, Stage
@@ -28,7 +30,6 @@ from fedtrain.algorithms.settings import (
     RoundSettings,
     SamplerChoice,
 )
-from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import Section, build, options_of, values_of
 from fedtrain.optimizers.catalog import parse_arguments, rule_of
@@ -61,6 +62,12 @@ COMBINERS: dict[str, type[Combiner]] = {c.name: c for c in (Mean, Median, Trimme
 # clip, so that it cannot take an update past it.
 _SWITCHED_ON: tuple[type[Stage], ...] = (Quantization, PrivateMean)
 _LINKS = (*STAGES.values(), *COMBINERS.values(), *_SWITCHED_ON)
+# The built-in parts that each flag chooses among. A part's own flags count only if it is chosen.
+_CHOICES: dict[str, Mapping[str, type]] = {
+    "algorithm": ALGORITHMS,
+    "sampler": SAMPLERS,
+    "aggregator": {**STAGES, **COMBINERS},
+}
 # Whose clients send what a server optimizer's `needs_extras` asks for.
 _SENDERS: dict[tuple[str, ...], type[FedAvg]] = {rule_of("flars").needs_extras: FlarsClients}
 
@@ -77,21 +84,23 @@ OPTIONS = options_of(*SECTIONS)
 def choose_method(
     flags: Mapping[str, Any],
     make_optimizer: Callable[[OptimizerSettings], Optimizer],
-    algorithm: FedAvg | None = None,
-    sampler: Sampler | None = None,
+    own: Mapping[str, Sequence[Any]] | None = None,
+    own_arguments: Mapping[str, Any] | None = None,
 ) -> Method:
     """Returns the method that the flags describe, if it makes sense.
 
     Args:
       flags: Values by flag name. Those that are left out have their defaults.
       make_optimizer: Builds one side's optimizer. Only a caller above can build those of Keras.
-      algorithm: The user's. Until that is loaded, FedAvg stands in for a `file.py:Class`.
-      sampler: Likewise.
+      own: The user's instances, by the flag that names them and in its order. Until they are
+        loaded, the base class stands in for a `file.py:Class`.
+      own_arguments: What they were made with, by flag name.
     """
     flags = {
         name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()
     }
-    own_algorithm = algorithm
+    (own_algorithm,) = (own or {}).get("algorithm", [None])
+    (sampler,) = (own or {}).get("sampler", [None])
     kind, algorithm_flag = _algorithm_kind(flags, own_algorithm)
     if flags["server_learning_rate"] is None:
         flags["server_learning_rate"] = kind.default_server_rates.get(flags["server_optimizer"])
@@ -124,32 +133,38 @@ def choose_method(
         algorithm_flag=algorithm_flag,
         combiner_flag=f"--{switch}" if switch else f"--aggregator={flags['aggregator']}",
         sampler_flag=f"--sampler={flags['sampler']}",
-        other_flags={name: chosen.get(name, flags[name]) for name in others},
+        other_flags={name: chosen.get(name, flags[name]) for name in others}
+        | dict(own_arguments or {}),
     )
 
 
-def own_instance(flag: str, given: Any) -> Any:
-    """Returns the user's own algorithm or sampler.
+def items_of(flag: str, value: Any) -> list[Any]:
+    """Returns the parts that a flag's value names: built-in names, references and objects."""
+    if value is None:
+        return []
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if flag != "aggregator":
+        return [value]
+    if isinstance(value, list | tuple):
+        return [item for each in value for item in items_of(flag, each)]
+    if not isinstance(value, str):
+        return [value]
+    # A run records absolute paths, whose folders may have a + or a comma in their names.
+    names = [name.strip() for name in re.findall(r"/[^:]*:\w+|[^+,]+", value)] or [""]
+    return [n for name in names for n in (("zeroing", "clipping") if name == "robust" else [name])]
 
-    It is given as `file.py:name`, `module:name`, a class that needs no arguments, or an instance.
-    """
-    if isinstance(given, str):
-        found = user_code.load(given, f"--{flag}")
-        with user_code.blaming(f"--{flag}={given}"):
-            return _instance(flag, found)
-    return _instance(flag, given)
 
-
-def _instance(flag: str, given: Any) -> Any:
-    base = OWN_CLASSES[flag]
-    if isinstance(given, type) and issubclass(given, base):
-        return given()
-    if not isinstance(given, base):
-        raise UsageError(
-            f"{given!r} is not {'an' if flag[0] == 'a' else 'a'} {flag}. Give a subclass of "
-            f"fedtrain.{base.__name__}, or an instance of one."
-        )
-    return given
+def unused_options(flags: Mapping[str, Any]) -> set[str]:
+    """Returns the flags of the built-in parts that these flags, checked or not, do not choose."""
+    used: set[str] = set()
+    for flag, kinds in _CHOICES.items():
+        for name in items_of(flag, flags.get(flag, OPTIONS[flag].default)):
+            used.update(options_of(kinds[name]) if name in kinds else ())
+    for link in _SWITCHED_ON:
+        is_on = any(flags.get(switch) not in (None, "") for switch in link.switched_on_by)
+        used.update(options_of(link) if is_on else link.switched_on_by)
+    parts = [kind for kinds in _CHOICES.values() for kind in kinds.values()]
+    return options_of(*parts, *_SWITCHED_ON).keys() - used
 
 
 def _arguments(flags: Mapping[str, Any], side: str) -> dict[str, Any]:
@@ -185,9 +200,7 @@ def _sampler_kind(name: str) -> type[Sampler]:
 
 def _aggregator(flags: Mapping[str, Any], sampler: Sampler) -> Chain:
     text = flags["aggregator"]
-    names = [
-        n.strip() for n in text.replace("robust", "zeroing+clipping").replace(",", "+").split("+")
-    ]
+    names = items_of("aggregator", text)
     *stages, combiner = (*names, Mean.name) if names[-1] in STAGES else names
     if combiner not in COMBINERS or len({*stages} & {*STAGES}) != len(stages):
         raise UsageError(
@@ -237,7 +250,14 @@ def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
                 if name in options_of(link)
                 for switch in link.switched_on_by or [f"aggregator={link.name}"]
             ]
+            is_namesake = any(
+                name.replace("_", "").startswith(item.rpartition(":")[2].lower())
+                for flag in OWN_CLASSES
+                for item in items_of(flag, flags[flag])
+                if ":" in item
+            )
+            namesake = f" For an argument of your own class, write --own_{name}." * is_namesake
             raise UsageError(
                 f"--{name}={flags[name]} has no effect without {' or '.join(needed)}. "
-                "Add that, or remove it."
+                f"Add that, or remove it.{namesake}"
             )

@@ -10,6 +10,7 @@ from fedtrain.algorithms import catalog
 from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
+from fedtrain.assembly import own_classes
 from fedtrain.backends.settings import BackendSettings
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.settings import CheckpointSettings, WarmStartSettings
@@ -42,6 +43,7 @@ from fedtrain.storage.folder import RunFolder, open_folder
 ONE_JOB_FLAGS = ("allow_config_change", "allow_fresh_start", "max_wall_secs")
 # The key, among a run's settings, of the `--model_<argument>` flags that were not left out.
 MODEL_FLAGS_GIVEN = "_model_flags_given"
+CLASS_FLAGS_GIVEN = "_class_flags_given"  # Likewise, for the arguments of the user's classes.
 ESCAPED = "escaped_flag"  # Sets another flag, from JSON.
 
 
@@ -105,21 +107,26 @@ class Config:
     backend: BackendSettings
     engine: EngineSettings
     model_flags: Mapping[str, Any]  # As they were given: only the model's code has their types.
+    class_flags: Mapping[str, Any]  # Likewise, for the user's classes.
 
     @classmethod
-    def from_flags(cls, *layers: Mapping[str, Any], **own: Any) -> "Config":
-        """Takes values by flag name, later layers over earlier ones, and `OWN_CLASSES`."""
+    def from_flags(
+        cls, *layers: Mapping[str, Any], own: own_classes.Made | None = None
+    ) -> "Config":
+        """Takes values by flag name, later layers over earlier ones, and the user's instances."""
         values = merge(*layers)
+        made = (own.instances, own.values) if own else ()
         return cls(
             run=build(RunSettings, values),
             data=build(DataSettings, values),
-            method=catalog.choose_method(values, keras_optimizer.from_settings, **own),
+            method=catalog.choose_method(values, keras_optimizer.from_settings, *made),
             hooks=build(HookSettings, values),
             checkpoints=build(CheckpointSettings, values),
             warm_start=build(WarmStartSettings, values),
             backend=build(BackendSettings, values),
             engine=build(EngineSettings, values),
             model_flags={name: value for name, value in values.items() if is_model_flag(name)},
+            class_flags={name: value for name, value in values.items() if is_class_flag(name)},
         )
 
     def __post_init__(self) -> None:
@@ -155,15 +162,23 @@ class Config:
     def folder(self) -> RunFolder:
         return open_folder(self.run.root_output_dir, self.name)
 
+    @property
+    def class_arguments(self) -> dict[str, Any]:
+        """Those of the user's classes by flag name, given or not, once the classes are loaded."""
+        return {n: value for n, value in self.method.other_flags.items() if n not in OPTIONS}
+
     def values(self) -> dict[str, Any]:
         """Returns every setting by flag name, with paths that hold in any working directory."""
         parts = self.run, self.data, self.hooks, self.checkpoints, self.warm_start
         found = values_of(*parts, self.backend, self.engine) | self.method.flags()
-        values = {name: found[name] for name in OPTIONS}
+        values = {name: found[name] for name in OPTIONS} | self.class_arguments
         values["exp_name"] = self.name
         values["hooks"] = tuple(map(user_code.absolute, self.hooks.hooks))
-        for name in ("model", *catalog.OWN_CLASSES):
-            values[name] = values[name] and user_code.absolute(values[name])
+        values["model"] = values["model"] and user_code.absolute(values["model"])
+        for name in catalog.OWN_CLASSES:
+            values[name] = values[name] and own_classes.as_text(
+                name, values[name], user_code.absolute
+            )
         of_data = ("data", "test_data", "data_cache_dir")
         paths = [name for name in of_data if values[name] not in (None, FROM_PYTHON, *named.NAMES)]
         if _is_table(values["client_profiles"]):
@@ -184,8 +199,14 @@ class Config:
             on_change["client_profiles"] = OnChange.FREE  # It may move. Its content is compared.
         if assumptions_in(values) and assumptions_in(saved):  # Their epsilons could not be added.
             on_change["sampler"] = OnChange.NEEDS_NEW_RUN
-        for name in ("model", *catalog.OWN_CLASSES):
-            if _without_place(values[name]) == _without_place(saved.get(name)):
+        if _without_place(values["model"]) == _without_place(saved.get("model")):
+            on_change["model"] = OnChange.FREE
+        for name in catalog.OWN_CLASSES:
+            now, then = (
+                own_classes.as_text(name, each.get(name), _without_place)
+                for each in (values, saved)
+            )
+            if now and now == then:
                 on_change[name] = OnChange.FREE
         if self.backend.backend == "jax":  # Its default is known only once the model is built.
             values["clients_per_block"] = values["clients_per_block"] or saved.get(
@@ -195,6 +216,7 @@ class Config:
         return {
             name: (_as_saved(value), on_change[name], before.get(name, _as_saved(value)))
             for name, value in values.items()
+            if name in OPTIONS
         }
 
 
@@ -204,10 +226,16 @@ SECTIONS = (
 )
 OPTIONS = options_of(*SECTIONS)
 FLAG_NAMES = flag_names(OPTIONS)
+_RECORDED = ("data_fingerprint", "model_fingerprint", "profiles_fingerprint", "from_python")
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Joins layers of values, resolves aliases, and gathers the optimizers' own flags."""
+    """Joins layers of values, resolves aliases, and gathers the optimizers' own flags.
+
+    Where a class of the user's is named, other names are kept for it.
+    """
+    prefixes = own_classes.prefixes_in({k: v for layer in layers for k, v in layer.items()})
+    negations = tuple(f"no{prefix}" for prefix in prefixes)
     values: dict[str, Any] = {}
     arguments: dict[str, str] = {}
     for layer in layers:
@@ -220,6 +248,10 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 values[name] = value
             elif is_argument_flag(name):
                 arguments[name] = "none" if value is None else text_of(value)
+            elif name.startswith(negations) and text_of(value) == "true":
+                values[name.removeprefix("no")] = False
+            elif prefixes:
+                values[name] = value
             else:
                 raise unknown_flag(name, OPTIONS)
     entries = tuple(f"{name}={text}" for name, text in sorted(arguments.items()))
@@ -242,13 +274,25 @@ def with_later_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def repeatable(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a checkpoint's settings that are flags of a later job too."""
-    names = {*OPTIONS, *saved.get(MODEL_FLAGS_GIVEN, ())} - {*ONE_JOB_FLAGS}
+    names = {*OPTIONS, *saved.get(MODEL_FLAGS_GIVEN, ()), *saved.get(CLASS_FLAGS_GIVEN, ())} - {
+        *ONE_JOB_FLAGS
+    }
     return {name: value for name, value in saved.items() if name in names}
 
 
 def is_open_ended(name: str) -> bool:
     """Whether a flag is an argument of an optimizer or of the model, which no class declares."""
     return is_argument_flag(name) or is_model_flag(name)
+
+
+def is_ours(name: str) -> bool:
+    """Whether fedtrain has a flag of that name, or records something under it."""
+    return name in FLAG_NAMES or is_open_ended(name) or name in _RECORDED
+
+
+def is_class_flag(name: str) -> bool:
+    """Whether a name that was given can only be an argument of a class of the user's."""
+    return name not in FLAG_NAMES and not is_open_ended(name)
 
 
 def _as_saved(value: Any) -> Any:

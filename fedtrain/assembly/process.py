@@ -10,6 +10,7 @@ from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.algorithms.work import Engine
+from fedtrain.assembly import config, own_classes
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.settings import BackendSettings
@@ -18,8 +19,8 @@ from fedtrain.compat.tff.support import require_tff
 from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
+from fedtrain.core.messages import did_you_mean
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
-from fedtrain.core.user_code import FROM_PYTHON, names_a_file
 from fedtrain.data.clients import Client
 from fedtrain.data.profiles import Profiles, load_profiles
 from fedtrain.engines.settings import EngineSettings
@@ -55,7 +56,8 @@ def create_process(
         takes a Keras optimizer, or on the server `fedtrain.optimizers.FLARS(...)`, which then gives
         the learning rate. Without `backend`, a Keras that is already on JAX decides.
         With `sampler`, which also takes a `fedtrain.Sampler`, or with `client_profiles`, the
-        process draws its own cohorts: give `next` the list of all clients.
+        process draws its own cohorts: give `next` the list of all clients. The arguments of a
+        class `MyMethod` are keywords too, as `my_method_<argument>`.
 
     Example:
       >>> process = fedtrain.create_process(compiled_model, client_learning_rate=0.05)
@@ -80,9 +82,8 @@ def create_process(
     engine = open_engine(backend, client_setup(method, model_fn, seed, computing), placing)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(engine.close)
-        process = federated_process(
-            engine, method, seed, num_clients, profiles, "sampler" in settings
-        )
+        has_sampler = settings.get("sampler") is not None
+        process = federated_process(engine, method, seed, num_clients, profiles, has_sampler)
         on_failure.pop_all()
     return process
 
@@ -148,11 +149,6 @@ def federated_process(
     return kind(engine, method, seed, population_size, draws_cohorts, profiles)
 
 
-def reference_to(given: Any) -> str:
-    """Returns what stands in the settings for a function, a class or an instance of one."""
-    return f"{FROM_PYTHON}:{getattr(given, '__name__', type(given).__name__)}"
-
-
 def method_of_keywords(
     keywords: Mapping[str, Any],
     adapt: Callable[[Any], tuple[Optimizer, float]] = keras_optimizer.from_object,
@@ -165,20 +161,23 @@ def method_of_keywords(
     for side in optimizers.SIDES:
         if not isinstance(flags.get(f"{side}_optimizer", ""), str):
             rules[side] = _take_optimizer(flags, side, adapt)
-    own = {}
-    for flag in catalog.OWN_CLASSES:
-        given = flags.get(flag, "")
-        if not isinstance(given, str) or names_a_file(given):
-            own[flag] = catalog.own_instance(flag, given)
-            flags[flag] = given if isinstance(given, str) else reference_to(given)
+    named = own_classes.named_by(flags)
+    others = {name: flags.pop(name) for name in list(flags) if named and config.is_class_flag(name)}
+    own = own_classes.make(named, others, config.is_ours, _unknown_keyword)
+    flags |= {each.flag: own_classes.as_text(each.flag, flags[each.flag]) for each in named}
     open_ended = [name for name in flags if optimizers.is_argument_flag(name)]
     arguments = [f"{name}={flags.pop(name)}" for name in open_ended]
     flags[OPTIMIZER_ARGUMENTS] = [*flags.get(OPTIMIZER_ARGUMENTS, ()), *arguments]
     return catalog.choose_method(
         checked_keywords(_OPTIONS, flags, "fedtrain.create_process"),
         lambda side: rules.get(side.name) or keras_optimizer.from_settings(side),
-        **own,
+        own.instances,
+        own.values,
     )
+
+
+def _unknown_keyword(name: str) -> str:
+    return f"fedtrain.create_process has no argument {name!r}.{did_you_mean(name, _OPTIONS)}"
 
 
 def _take_optimizer(flags: dict[str, Any], side: str, adapt: Callable[[Any], Any]) -> Optimizer:

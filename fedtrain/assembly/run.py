@@ -5,10 +5,12 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from fedtrain.algorithms.aggregators.chain import Chain
 from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
-from fedtrain.assembly import own_flags, privacy
+from fedtrain.assembly import own_classes, own_flags, privacy
+from fedtrain.assembly.config import is_ours
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
@@ -131,18 +133,32 @@ def _changeable_part(process: Any) -> Callable[[Any], Any]:
     return lambda state: None
 
 
-def _own_classes(method: Method) -> dict[str, Any]:
+def _own_classes(method: Method) -> list[tuple[str, Any]]:
+    """Returns the user's instances, each with the flag that named it."""
     parts = {flag: getattr(method, flag) for flag in OWN_CLASSES}
-    return {
-        f: part for f, part in parts.items() if not type(part).__module__.startswith("fedtrain.")
-    }
+    return [
+        (flag, part)
+        for flag, whole in parts.items()
+        for part in (whole.links if isinstance(whole, Chain) else [whole])
+        if part is not None and not type(part).__module__.startswith("fedtrain.")
+    ]
 
 
-def arguments_of_own_classes(method: Method) -> dict[str, Any]:
-    """Returns, as settings, those of the user's algorithm and sampler."""
+def arguments_of_own_classes(
+    method: Method, saved: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns, as settings, those attributes of the user's instances that no flag records."""
     settings: dict[str, Any] = {}
-    for flag, instance in _own_classes(method).items():
-        settings |= announced(flag, instance, every_attribute=True)
+    for flag, instance in _own_classes(method):
+        prefixes = own_classes.prefixes_of(type(instance).__name__)
+        name = f"{flag}.{prefixes[0][:-1]}" if isinstance(getattr(method, flag), Chain) else flag
+        for key, entry in announced(name, instance, every_attribute=True).items():
+            as_flags = [prefix + key.removeprefix(f"{name}.") for prefix in prefixes]
+            as_flags = [each for each in as_flags if not is_ours(each)]
+            if not any(each in method.other_flags for each in as_flags):
+                # The run may have been given the class where it now has an instance.
+                before = [saved[each] for each in as_flags if saved and each in saved]
+                settings[key] = (*entry, *before[:1])
     return settings
 
 

@@ -4,10 +4,12 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config, is_open_ended, unknown_flag
+from fedtrain.assembly import own_classes
+from fedtrain.assembly.config import FLAG_NAMES, OPTIONS, Config
+from fedtrain.assembly.sweep_flags import idle_flags, is_harmless
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import text_of
 from fedtrain.hooks.trackers.hook import Trackers
@@ -32,6 +34,16 @@ class Cell:
         place = {"root_output_dir": self.sweep.path(), "exp_name": self.name}
         return {**defaults, **self.fixed, **self.varied, **place}
 
+    def without(self, names: Container[str]) -> "Cell":
+        """A harmless plain flag stays, because cells that have begun have recorded it."""
+        varied = {name: text for name, text in self.varied.items() if name not in names}
+        fixed = {
+            name: value
+            for name, value in self.fixed.items()
+            if name not in names or (name not in self.varied and is_harmless(name, value))
+        }
+        return Cell(self.sweep, varied, fixed)
+
     def mistake(self) -> str | None:
         """Says why the cell cannot run, as far as its flags alone show."""
         try:
@@ -44,9 +56,7 @@ class Cell:
         given = self.given(workers=workers)
         config = Config.from_flags(given)
         has_own_code = (
-            config.hooks.hooks
-            or ":"
-            in f"{config.run.model}{config.method.algorithm_flag}{config.method.sampler_flag}"
+            config.hooks.hooks or ":" in (config.run.model or "") or own_classes.named_by(given)
         )
         process_key = (
             f"{config.engine.engine} {config.backend.backend} {config.backend.kernel_threads}"
@@ -73,7 +83,8 @@ class Cell:
         """The paths of the data and the code that it reads."""
         given = self.given()
         paths = [str(given.get(name) or "") for name in ("data", "test_data", "client_profiles")]
-        for reference in (str(given.get(name) or "") for name in ("model", "algorithm", "sampler")):
+        classes = [each.given for each in own_classes.named_by(given)]
+        for reference in (str(given.get("model") or ""), *classes):
             source = reference.rpartition(":")[0] or reference
             paths.append(source if source.endswith((".py", ".keras")) else _file_of(reference))
         return list(filter(None, paths))
@@ -100,7 +111,15 @@ def make_cells(
     for (seed,) in seed_axis.steps:
         OPTIONS["seed"].parse(seed)
     cells = [Cell(sweep, each, fixed) for each in grid.combinations([*axes.values(), seed_axis])]
-    return list({cell.name: cell for cell in cells}.values())
+    idle, begun = idle_flags([cell.given() for cell in cells]), sweep.list()
+    kept: dict[str, Cell] = {}
+    for cell, names_of_others in zip(cells, idle, strict=True):
+        lean = cell.without(names_of_others)
+        # Release 0.1.0 ran such a cell under its full name, if the values did no harm.
+        is_old = cell.name != lean.name and cell.name in begun and not cell.mistake()
+        if is_old or lean.name not in kept:
+            kept[lean.name] = cell if is_old else lean
+    return list(kept.values())
 
 
 def _checked_axis(text: str) -> grid.Axis:
@@ -109,6 +128,4 @@ def _checked_axis(text: str) -> grid.Axis:
     for name in names:
         if name in ("root_output_dir", "exp_name"):
             raise UsageError(f"--grid cannot vary --{name}: the sweep names each cell's folder.")
-        if name not in OPTIONS and not is_open_ended(name):
-            raise UsageError(f"--grid={text}: {unknown_flag(name, OPTIONS)}")
     return grid.Axis(names, axis.steps)

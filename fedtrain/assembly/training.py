@@ -9,15 +9,21 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import baselines
-from fedtrain.algorithms.catalog import OWN_CLASSES, own_instance
 from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
-from fedtrain.assembly import devices, own_flags, privacy, process
-from fedtrain.assembly.config import MODEL_FLAGS_GIVEN, Config
+from fedtrain.assembly import devices, own_classes, own_flags, privacy, process
+from fedtrain.assembly.config import (
+    CLASS_FLAGS_GIVEN,
+    MODEL_FLAGS_GIVEN,
+    OPTIONS,
+    Config,
+    is_ours,
+    unknown_flag,
+)
 from fedtrain.assembly.hooks import build_hooks
 from fedtrain.assembly.run import arguments_of_own_classes, run
 from fedtrain.assembly.run_files import MODEL_FILE, FinalModel, SettingsFiles, describe_settings
@@ -32,7 +38,6 @@ from fedtrain.core.arguments import plain
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, options_of, values_of
 from fedtrain.core.state import ServerState
-from fedtrain.core.user_code import names_a_file
 from fedtrain.data.clients import FederatedData
 from fedtrain.data.loading import load_data
 from fedtrain.data.profiles import Profiles, load_profiles
@@ -59,8 +64,12 @@ class Objects:
     hooks: Sequence[Hook] | None = None
     data: Any = None
     test_data: Any = None
-    algorithm: Any = None
-    sampler: Any = None
+    parts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # See `OWN_CLASSES`.
+
+    @property
+    def names(self) -> list[str]:
+        given = [name for name, value in vars(self).items() if value is not None]
+        return [name for name in (*given, *self.parts) if name != "parts"]
 
 
 def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> Any:
@@ -123,23 +132,27 @@ def _prepare(
     if config.run.model and not objects.model:
         catalog.check_exists(config.run.model)
         _check_is_not_overwritten(config)
+    prefixes = own_classes.prefixes_in(config.method.flags())
+    if not all(name.startswith(prefixes) for name in config.class_flags):
+        _own_instances(config, objects)  # Refuses a misspelt flag before the data can miss it.
     saved = _newest_checkpoint(config)
     source = _warm_start(config, saved)
     data = _load_data(config, objects, saved, source)
+    own = _own_instances(config, objects)
     config = Config.from_flags(
         _defaults_for(data, config),
         source.inherited_settings if source else {},
         {**given, "exp_name": config.name},
-        **_own_instances(config, objects),
+        own=own,
     )
     config.method.check_task(data.task)
     settings = {
         **config.to_check(saved.config if saved else {}),
         "data_fingerprint": (data.fingerprint, OnChange.NEEDS_NEW_RUN),
     }
-    if from_python := [name for name, value in vars(objects).items() if value is not None]:
-        settings["from_python"] = (from_python, OnChange.FREE)
-    settings |= arguments_of_own_classes(config.method)
+    if objects.names:
+        settings["from_python"] = (objects.names, OnChange.FREE)
+    settings |= _class_settings(config, own, saved.config if saved else {})
     if saved:
         _check_settings(saved, settings, config.checkpoints.allow_config_change)
         settings |= _origin(saved, settings)
@@ -186,12 +199,34 @@ def _with_arguments(
     defaults = model_fn.defaults()
     given = arguments.parse(config.model_flags, defaults, str(config.run.model))
     for flag, default in defaults.items():
-        # A default that was edited in the code is no flag that could be taken back.
-        is_flag = flag in given or flag in saved.get(MODEL_FLAGS_GIVEN, ())
-        on_change = OnChange.NEEDS_CONSENT if is_flag else OnChange.ANNOUNCED
+        on_change = _on_change(flag, given, saved.get(MODEL_FLAGS_GIVEN, ()))
         settings[flag] = (plain(given.get(flag, default)), on_change, plain(default))
     settings[MODEL_FLAGS_GIVEN] = (list(given), OnChange.FREE)
     return dataclasses.replace(model_fn, arguments=given)
+
+
+def _class_settings(
+    config: Config, own: own_classes.Made, saved: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the flags of the user's classes, and the other attributes of their instances."""
+    before = dict(own.defaults)
+    for named in own_classes.named_by(config.method.flags(), from_python=True):
+        # The run may have been given an instance, whose attributes it recorded.
+        start = f"{named.flag}."
+        found = {key.removeprefix(start): saved[key] for key in saved if key.startswith(start)}
+        before |= {prefix + key: v for prefix in named.prefixes for key, v in found.items()}
+    settings: dict[str, Any] = {}
+    for flag, value in own.values.items():
+        on_change = _on_change(flag, config.class_flags, saved.get(CLASS_FLAGS_GIVEN, ()))
+        settings[flag] = (value, on_change, before.get(flag, value))
+    if config.class_flags:
+        settings[CLASS_FLAGS_GIVEN] = (list(config.class_flags), OnChange.FREE)
+    return settings | arguments_of_own_classes(config.method, saved)
+
+
+def _on_change(flag: str, given: Container[str], given_before: Container[str]) -> OnChange:
+    """A default that was edited in the user's code is no flag that could be taken back."""
+    return OnChange.NEEDS_CONSENT if flag in given or flag in given_before else OnChange.ANNOUNCED
 
 
 def _origin(saved: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,16 +242,13 @@ def _origin(saved: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: (saved.config[name], OnChange.FREE) for name in names}
 
 
-def _own_instances(config: Config, objects: Objects) -> dict[str, Any]:
-    """Returns the user's algorithm and sampler, where there are any."""
-    own = {}
-    for flag in OWN_CLASSES:
-        if (given := getattr(objects, flag)) is None:
-            if not names_a_file(given := config.method.flags()[flag]):
-                continue
-            process.start_backend(config.backend, config.engine)  # The file may import Keras.
-        own[flag] = own_instance(flag, given)
-    return own
+def _own_instances(config: Config, objects: Objects) -> own_classes.Made:
+    named = own_classes.named_by({**config.method.flags(), **objects.parts})
+    if any(isinstance(each.given, str) for each in named):
+        process.start_backend(config.backend, config.engine)  # The file may import Keras.
+    return own_classes.make(
+        named, config.class_flags, is_ours, lambda name: str(unknown_flag(name, OPTIONS))
+    )
 
 
 def _process(

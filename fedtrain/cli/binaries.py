@@ -1,17 +1,19 @@
 """`fedtrain train` from Python: with keywords, or as an absl binary of the user's own."""
 
 import contextlib
+import inspect
 import logging
 import os
 import sys
+import traceback
 from typing import Any
 
 from absl import flags as absl_flags
 
 from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
-from fedtrain.assembly import config
-from fedtrain.assembly.process import python_defaults, reference_to
+from fedtrain.assembly import config, own_classes
+from fedtrain.assembly.process import python_defaults
 from fedtrain.assembly.training import Objects, run_training
 from fedtrain.cli import flags
 from fedtrain.core import caller
@@ -34,7 +36,8 @@ def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) ->
       flagfile: A file of flags, such as a run's config.flags. Keywords override it.
       **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
         model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance, and `sampler` likewise of
-        `fedtrain.Sampler`; `hooks` a list of hooks;
+        `fedtrain.Sampler`, where a class `MyMethod` adds the keywords `my_method_<argument>`;
+        `hooks` a list of hooks;
         and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
         arrays. Without `backend`, a Keras that is already on JAX decides.
 
@@ -44,13 +47,17 @@ def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) ->
       3
     """
     objects: dict[str, Any] = {}
-    for name in ("model", "algorithm", "sampler", "data", "test_data"):
+    for name in ("model", "data", "test_data"):
         value = settings.get(name)
         if value is not None and not isinstance(value, str | os.PathLike):
             objects[name], settings[name] = value, FROM_PYTHON
     if "model" in objects:
         settings["model"] += f":{getattr(objects['model'], '__name__', 'model')}"
-    settings |= {name: reference_to(objects[name]) for name in objects.keys() & OWN_CLASSES}
+    named = own_classes.named_by(settings)
+    parts = {each.flag: settings[each.flag] for each in named if not isinstance(each.given, str)}
+    for flag in OWN_CLASSES:
+        if settings.get(flag) is not None:
+            settings[flag] = own_classes.as_text(flag, settings[flag])
     if not isinstance(settings.get("client_profiles"), str | os.PathLike | None):
         raise UsageError("client_profiles takes a file. Save the table, and give its path.")
     hooks = settings.pop("hooks", None) or ()
@@ -66,8 +73,10 @@ def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) ->
     console = contextlib.nullcontext() if is_configured else logging_to_console()
     with console, exiting_on_signals():
         words = [] if flagfile is None else [f"--flagfile={os.fspath(flagfile)}"]
-        in_file = flags.parse(words, *config.SECTIONS, usage="fedtrain.train(flagfile=FILE)").given
-        return run_training(config.merge(python_defaults(), in_file, settings), Objects(**objects))
+        usage = "fedtrain.train(flagfile=FILE)"
+        in_file = flags.parse(words, *config.SECTIONS, usage=usage, has_own_classes=bool(named))
+        given = config.merge(python_defaults(), in_file.given, settings)
+        return run_training(given, Objects(**objects, parts=parts))
 
 
 @takes_flags(config.OPTIONS)
@@ -84,16 +93,34 @@ def define_flags(**defaults: Any) -> None:
       2
     """
     registry = absl_flags.FLAGS
-    _defaults.update(config.merge(defaults))
+    prefixes = own_classes.prefixes_in(defaults) + _prefixes_of_the_binarys_classes()
+    own = {n: v for n, v in defaults.items() if n.startswith(prefixes) and config.is_class_flag(n)}
+    _defaults.update(config.merge({n: v for n, v in defaults.items() if n not in own}), **own)
     if not registry.get_flags_for_module("fedtrain"):
         with contextlib.suppress(UsageError):  # absl reports an unreadable --flagfile itself.
-            flags.define(config.OPTIONS, registry, sys.argv[1:])
+            flags.define(config.OPTIONS, registry, sys.argv[1:], prefixes)
     for name, value in _defaults.items():
         if name != OPTIMIZER_ARGUMENTS and flags.is_ours(name, registry):
             registry.set_default(name, value)
     if not registry.is_parsed():
         for flag in registry.get_flags_for_module("fedtrain"):  # So that --help lists them.
             registry.register_key_flag_for_module(sys.argv[0], flag)
+
+
+def _prefixes_of_the_binarys_classes() -> tuple[str, ...]:
+    """absl parses before `train_from_flags` is given a class, so any of these may be the one."""
+    classes = list(OWN_CLASSES.values())
+    for cls in classes:
+        classes += cls.__subclasses__()
+    names = [cls.__name__ for cls in classes if not cls.__module__.startswith("fedtrain.")]
+    # Flags are usually defined at the top of a file, before its classes are.
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    codes = [frame.f_code for frame in frames if frame.f_code.co_name == "<module>"]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        if not code.co_flags & inspect.CO_OPTIMIZED and code.co_name.isidentifier():
+            names.append(code.co_name)  # Only a class's body is neither a function nor a module.
+    return tuple(prefix for name in names for prefix in own_classes.prefixes_of(name))
 
 
 @takes_flags(config.OPTIONS)

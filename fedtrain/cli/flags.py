@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 import logging
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,9 @@ from typing import Any
 
 from absl import flags
 
+from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
+from fedtrain.assembly import own_classes
 from fedtrain.assembly.config import ESCAPED, is_open_ended, unknown_flag
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import Option, Options, Section, Settings, build, options_of, text_of
@@ -57,11 +60,20 @@ class _Serializer(flags.ArgumentSerializer):
         return text_of(value)
 
 
-def define(options: Options, registry: flags.FlagValues, argv: Sequence[str]) -> None:
+def define(
+    options: Options,
+    registry: flags.FlagValues,
+    argv: Sequence[str],
+    prefixes: tuple[str, ...] | None = None,
+    has_own_classes: bool = False,
+) -> None:
     """Defines the flags in `registry`, with the open-ended ones that `argv` uses.
 
     A binary written for an earlier release may have a flag with the name of a later one of ours.
     Its own then stands, whether it is defined before or after.
+
+    A binary gives the `prefixes` of the user's classes, and leaves other names to absl. A command
+    with such a class takes any name, since the class's real flags are the best answer to a slip.
     """
     for option in options.values():
         if option.added_later and option.name in registry:
@@ -84,12 +96,24 @@ def define(options: Options, registry: flags.FlagValues, argv: Sequence[str]) ->
         expanded = registry.read_flags_from_files(list(argv), force_gnu=True)
     except (flags.Error, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read the --flagfile: {_cause(error)}") from None
+    named = _prefixes_in(expanded) if options.keys() & OWN_CLASSES else ()
+    takes_any = prefixes is None and (has_own_classes or bool(named))
+    passed_over = {"undefok", *_undefined_ok(expanded)}
+
+    def is_open(name: str) -> bool:
+        is_of_a_class = name.startswith((*named, *(prefixes or ()))) and name not in passed_over
+        return is_of_a_class or _is_open_ended(name, options)
+
     for argument, following in itertools.pairwise([*expanded, "--"]):
         name, equals, _ = argument.lstrip("-").removeprefix(f"{ESCAPED}=").partition("=")
-        is_switch = not equals and following.startswith("--")
-        name = name.removeprefix("no") if is_switch else name
-        if argument[:1] == "-" and name not in registry and _is_open_ended(name, options):
-            text = "An argument of an optimizer or of the model."
+        is_switch, positive = not equals and following.startswith("--"), name.removeprefix("no")
+        if not equals and positive in registry and registry[positive].boolean:
+            continue
+        if is_switch and is_open(positive) and not is_open(name) and positive not in registry:
+            name = positive
+        is_other = takes_any and name.isidentifier() and not {name, positive} & passed_over
+        if argument[:1] == "-" and name not in registry and (is_open(name) or is_other):
+            text = "An argument of an optimizer, of the model or of a class of your own."
             flag = _OurFlag(
                 flags.ArgumentParser(),
                 _Serializer(),
@@ -98,9 +122,23 @@ def define(options: Options, registry: flags.FlagValues, argv: Sequence[str]) ->
                 text,
                 None,
                 is_switch,
-                allow_override=is_model_flag(name),
+                allow_override=not is_argument_flag(name),
             )
             flags.DEFINE_flag(flag, registry, module_name="fedtrain")
+
+
+def _prefixes_in(words: Sequence[str]) -> tuple[str, ...]:
+    """Returns those of the classes that the words name, in a flag or in a sweep's grid."""
+    names = "|".join(OWN_CLASSES)
+    pattern = rf"^--?(?:(?:grid|{ESCAPED})[= ][\w+ -]*?)?\b(?:{names})\b(.*)"
+    lines = re.sub(r"\n(?!-)", " ", "\n".join(words))  # A value may be a word of its own.
+    values = " ".join(re.findall(pattern, lines, re.MULTILINE))
+    return tuple(p for name in re.findall(r":(\w+)", values) for p in own_classes.prefixes_of(name))
+
+
+def _undefined_ok(words: Sequence[str]) -> list[str]:
+    lists = [word.partition("=")[2] for word in words if word.startswith("--undefok=")]
+    return [name for text in lists for name in text.split(",")]
 
 
 def _is_open_ended(name: str, options: Options) -> bool:
@@ -133,7 +171,11 @@ class Arguments:
 
 
 def parse(
-    argv: Sequence[str], *classes: type | Section, usage: str = "", positional: Sequence[str] = ()
+    argv: Sequence[str],
+    *classes: type | Section,
+    usage: str = "",
+    positional: Sequence[str] = (),
+    has_own_classes: bool = False,
 ) -> Arguments:
     """Parses a subcommand's arguments, or shows its help and exits.
 
@@ -143,6 +185,7 @@ def parse(
       usage: The head of its help. The first line is like "fedtrain status RUN [--json]".
       positional: The names of its other arguments, like `["RUN", "FILE"]`. The last may be
         "RUN..." for one or more, or "[FILE]" if it can be left out.
+      has_own_classes: Whether the user's classes may be named elsewhere than in `argv`.
     """
     options = options_of(*classes)
     if {"--help", "-help", "-h", "--helpfull"} & set(argv):
@@ -150,7 +193,7 @@ def parse(
         raise SystemExit(0)
     registry = flags.FlagValues()
     registry.set_gnu_getopt()
-    define(options, registry, argv)
+    define(options, registry, argv, has_own_classes=has_own_classes)
     try:
         found = registry(["fedtrain", *argv])[1:]
     except flags.UnrecognizedFlagError as error:
@@ -167,8 +210,7 @@ def _pass_over_a_binarys_flags(
     words: Sequence[str], registry: flags.FlagValues, given: dict[str, Any]
 ) -> None:
     """The config.flags of a binary's run names that binary's own flags after --undefok."""
-    lists = [word.partition("=")[2] for word in words if word.startswith("--undefok=")]
-    names = [name for text in lists for name in text.split(",")]
+    names = _undefined_ok(words)
     if ignored := [name for name in names if name not in registry or is_model_flag(name)]:
         _log.warning("Passing over a binary's own flags: --%s.", ", --".join(ignored))
     for name in ignored:

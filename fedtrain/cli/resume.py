@@ -2,7 +2,7 @@
 
 import shlex
 
-from fedtrain.assembly import config
+from fedtrain.assembly import config, own_classes
 from fedtrain.assembly.run_files import FLAGS_FILE
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.errors import CorruptCheckpointError
@@ -17,7 +17,9 @@ and flags override them, as in --total_rounds=500 or --data=NEW_PATH."""
 
 
 def main(argv: list[str]) -> int:
-    arguments = flags.parse(argv, *config.SECTIONS, usage=USAGE, positional=["RUN"])
+    arguments = flags.parse(
+        argv, *config.SECTIONS, usage=USAGE, positional=["RUN"], has_own_classes=True
+    )
     if {"root_output_dir", "exp_name"} & arguments.given.keys():
         raise UsageError(
             "RUN says where the run is, so leave out --root_output_dir and --exp_name. To branch "
@@ -50,5 +52,11 @@ def main(argv: list[str]) -> int:
 
     from fedtrain.assembly.training import run_training
 
-    run_training(config.merge(config.repeatable(saved), arguments.given, place))
+    prefixes = own_classes.prefixes_in({**saved, **arguments.given})
+    repeated = {
+        name: value
+        for name, value in config.repeatable(saved).items()
+        if not config.is_class_flag(name) or name.startswith(prefixes)  # It may be replaced.
+    }
+    run_training(config.merge(repeated, arguments.given, place))
     return 0

@@ -36,7 +36,7 @@ USAGE = """fedtrain sweep --grid=FLAG=A,B ... [--seeds=0,1,2] [--flag=value ...]
 
 Trains each combination, for each seed, in a folder of its own under <root_output_dir>/<exp_name>
 (default: runs/sweep). Started again, it skips finished cells and resumes the rest. Other flags go
-to every cell. With --engine=ray the cells are spread over the cluster."""
+to every cell that uses them. With --engine=ray the cells are spread over the cluster."""
 
 _SUMMARY_FILE = "summary.csv"
 _log = logging.getLogger(__name__)

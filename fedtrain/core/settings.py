@@ -117,7 +117,7 @@ class Option:
             return None if self.optional else self.default
         if self.kind is tuple:
             if isinstance(given, str):
-                given = _split(given)
+                given = split_items(given)
             items = map(str, given if isinstance(given, Iterable) else [given])
             return tuple(self._choose(item.strip()) for item in items if item.strip())
         if self.kind is str:
@@ -163,13 +163,13 @@ class Option:
 Options = Mapping[str, Option]
 
 
-def parse_as(kind: type, name: str, given: Any) -> Any:
+def parse_as(kind: type, name: str, given: Any, choices: Sequence[str] = ()) -> Any:
     """Returns the value of a flag that has only a name and a type."""
-    rules = setting(None, "").metadata["rules"]
+    rules = setting(None, "", choices=choices).metadata["rules"]
     return Option(name, name, kind, optional=False, default=None, **rules).parse(given)
 
 
-def _split(text: str) -> list[str]:
+def split_items(text: str) -> list[str]:
     """Splits at commas outside quotes. A line break is part of its item."""
     if '"' not in text:
         return text.split(",")

@@ -93,6 +93,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         ignored.add("client_profiles")
     ignored |= _own_incidental_flags(started)
     saved = [name for run in started for name in run.settings]
+    saved.sort(key=lambda name: "." in name)  # An object's attributes follow from its flags.
     differing = [
         name
         for name in dict.fromkeys([*varied, *_SELF_EXPLANATORY, *saved])
@@ -110,11 +111,14 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     groups = []
     for values, members in _split_by(telling, runs).items():
         fullest = max((run.settings for run in members), key=len)
+        shown = dict(zip(telling, values, strict=True))
+        # Another method's or model's flag says nothing of this one.
+        shown = {name: value for name, value in shown.items() if name in fullest} or shown
         label = ", ".join(
             _describe(
                 name, os.path.relpath(value, folders[name]) if os.path.isabs(value) else value
             )
-            for name, value in zip(telling, values, strict=True)
+            for name, value in shown.items()
         )
         label = label or (members[0].name if len(members) == 1 else "all seeds")
         groups.append(Group(label, {name: fullest.get(name, "") for name in differing}, members))

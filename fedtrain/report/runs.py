@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from fedtrain.algorithms.catalog import unused_options
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import NoCheckpointError
@@ -148,9 +149,11 @@ def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Comple
         status = "unfinished"
         status += f", of {checkpoint.total_rounds} rounds" if checkpoint.total_rounds else ""
     clock = rows.get("train/elapsed_secs", pd.Series([0.0])).max()
+    settings = complete(checkpoint.settings)
+    unused = unused_options(settings) if "model" in settings else set()
     return Run(
         name,
-        {flag: _text(value) for flag, value in complete(checkpoint.settings).items()},
+        {flag: _text(value) for flag, value in settings.items() if flag not in unused},
         status,
         checkpoint.finished,
         rows,
