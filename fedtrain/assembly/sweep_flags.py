@@ -17,6 +17,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.models.arguments import defaults_of, is_model_flag
 from fedtrain.models.catalog import BUILT_IN
 from fedtrain.optimizers import catalog as optimizers
+from fedtrain.sweep.cell_process import child_environment
 
 Flags = Mapping[str, Any]
 
@@ -81,8 +82,10 @@ def _classes_with_prefix(name: str, references: set[str]) -> set[str]:
 
 def _ask(backend: str, references: tuple[str, ...]) -> dict[str, list[str]]:
     """Returns the flags of each that can be loaded. The sweep's own process loads no framework."""
-    command = [sys.executable, "-m", __name__, backend, *references]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", __name__, backend, *references]
+    done = subprocess.run(
+        command, input="", capture_output=True, errors="replace", env=child_environment()
+    )
     found: dict[str, list[str]] = {}
     for line in done.stdout.splitlines():
         if line.startswith(_MARK):  # The user's code may print too.

@@ -146,15 +146,20 @@ def _last_words(log: Path, start: int) -> str:
     return "\n".join(lines[errors[-1] :][:10] if errors else lines[-1:]).removeprefix("error: ")
 
 
-def _start_process(program: str, variables: Mapping[str, str]) -> subprocess.Popen[str]:
+def child_environment() -> dict[str, str]:
+    """Makes a child process import this very fedtrain, installed or not."""
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def _start_process(program: str, variables: Mapping[str, str]) -> subprocess.Popen[str]:
     return subprocess.Popen(
         [sys.executable, "-P", "-m", program],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         bufsize=1,
-        env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        env={**child_environment(), **variables},
         process_group=0,  # Ctrl-C goes to the parent alone, which passes it on once.
     )
 
