@@ -66,6 +66,36 @@ def test_masks_reach_a_loss(keras):
     assert float(keras.losses.MeanAbsoluteError()(0 * Y, outputs)) == 1
 
 
+def test_a_losss_reduction_can_be_taken_over(keras):
+    loss = keras.losses.MeanAbsoluteError()
+    with internals.losses_reduced_by(lambda original: lambda values, **_: values):
+        assert np.asarray(loss(Y, np.float32([[2], [4]]))).tolist() == [1, 3]
+    assert float(loss(Y, np.float32([[2], [4]]))) == 2
+
+
+def test_each_outputs_loss_can_be_read(keras):
+    inputs = keras.Input((3,))
+    model = keras.Model(inputs, {"a": inputs * 2, "b": inputs * 4})
+    model.compile(loss={"a": "mae", "b": "mse"}, loss_weights={"a": 1.0, "b": 0.5})
+    arguments = model, {"a": X, "b": X}, model(X)
+    assert internals.output_losses(model) == []
+    internals.compiled_loss(*arguments)
+    model.reset_metrics()
+    with internals.output_losses_diverted(model) as values:
+        assert float(internals.compiled_loss(*arguments)) == 5.5
+    assert [*map(float, values)] == [1, 9]
+    outputs = internals.output_losses(model)
+    found = [(each.tracker.name, float(each.tracker.result()), each.weight) for each in outputs]
+    assert found == [("a_loss", 0, 1), ("b_loss", 0, 0.5)]
+
+
+def test_exclusions_from_weight_decay_can_be_read(keras):
+    optimizer = keras.optimizers.AdamW()
+    assert internals.weight_decay_exclusions(optimizer) == (None, False)
+    optimizer.exclude_from_weight_decay([keras.Variable(1.0)], ["bias"])
+    assert internals.weight_decay_exclusions(optimizer) == ("bias", True)
+
+
 def test_draws_can_be_taken_over(keras):
     def unseeded(seed):
         with internals.unseeded_draws_from(keras.random.SeedGenerator(seed)):

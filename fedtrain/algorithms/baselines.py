@@ -15,7 +15,7 @@ from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.state import ModelWeights, ServerState
-from fedtrain.data.clients import Client, Examples, FederatedData, join_rows
+from fedtrain.data.clients import Client, Examples, FederatedData, join_rows, map_examples
 
 _log = logging.getLogger(__name__)
 CohortFn = Callable[[int], Sequence[Client]]
@@ -30,15 +30,19 @@ def build_baseline(
     cohort_fn: CohortFn,
     *,
     seed: int,
+    constant_weights: Callable[[], ModelWeights] | None = None,
 ) -> tuple[Any, CohortFn]:
-    """Returns the process and its `client_datasets_fn`, given the federated run's `cohort_fn`."""
+    """Returns the process and its `client_datasets_fn`, given the federated run's `cohort_fn`.
+
+    `constant_weights` gives the majority baseline of a task whose labels only the model knows.
+    """
     if name == "alone":
         _log.info("Each client trains a model of its own. The saved model is the largest client's.")
         return _Alone(engine, seed, rate), cohort_fn
     if name == "pooled":
         everything = [_PooledClient(data.train)]
         return _Pooled(engine, seed, rate), lambda round_num: everything
-    return _Majority(engine, seed, data), lambda round_num: []
+    return _Majority(engine, seed, data, constant_weights), lambda round_num: []
 
 
 def train_locally(
@@ -113,7 +117,13 @@ class _PooledClient:
         return sum(member.num_examples for member in self.members)
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
-        return join_rows(*(member.load(rng) for member in self.members if member.num_examples))
+        each = [member.load(rng) for member in self.members if member.num_examples]
+        if len({repr(map_examples(lambda a: a.shape[1:], examples)) for examples in each}) > 1:
+            raise UsageError(
+                "--baseline=pooled cannot join these clients' examples: their shapes differ, or "
+                "only some have sample weights.\nPad them to one shape, and give weights to all."
+            )
+        return join_rows(*each)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,9 +148,14 @@ class _Majority(_Baseline):
     """The run's own model, with a last layer that ignores its input and gives the labels' mean."""
 
     data: FederatedData
+    constant_weights: Callable[[], ModelWeights] | None
 
     def initialize(self) -> ServerState:
         state = super().initialize()
+        if self.data.task.kind == "compiled":
+            if self.constant_weights is None:
+                raise TypeError("A compiled task's majority baseline needs constant_weights.")
+            return dataclasses.replace(state, model=self.constant_weights())
         weights = dict(state.model.trainable)
         kernel, bias = ["", "", *weights][-2:]
         if not (kernel.endswith("kernel") and bias.endswith("bias")):

@@ -14,7 +14,9 @@ from fedtrain.data.clients import (
     Client,
     Examples,
     Features,
+    count_rows,
     join_rows,
+    layout_of,
     map_examples,
     take_rows,
 )
@@ -77,8 +79,7 @@ class ClientBatches:
 
     @property
     def layout(self) -> str:
-        """Names the structure, dtypes and shapes of one example."""
-        return repr(map_examples(lambda array: (array.dtype.char, array.shape[1:]), self.examples))
+        return layout_of(self.examples)
 
     @property
     def blank_example(self) -> Examples:
@@ -91,24 +92,42 @@ class Batch:
     """For evaluation: pieces of one or more clients. Piece `i` is `bounds[i]:bounds[i + 1]`."""
 
     x: Features
-    y: np.ndarray
+    y: Any
+    sample_weight: Any  # None if there are none.
     bounds: np.ndarray
     client_ids: list[str]
     continues_client: bool  # Whether the first piece goes on where the batch before ended.
+
+    @property
+    def num_rows(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def targets(self) -> tuple[Any, ...]:
+        """`(y,)` or `(y, sample_weight)`."""
+        return (self.y,) if self.sample_weight is None else (self.y, self.sample_weight)
+
+    @property
+    def examples(self) -> Examples:
+        return self.x, *self.targets
 
 
 def pack(clients: Iterable[Client], size: int, *, mix_clients: bool = True) -> Iterator[Batch]:
     """Yields the clients' examples in order, in batches of one size, reading a client at a time."""
     pieces: list[tuple[str, int, Examples]] = []
-    room = size
+    room, layout = size, ""
     for client in clients:
         if not client.num_examples:
             continue
-        x, y = client.load()
-        start = 0
-        while start < len(y):
-            rows = slice(start, min(len(y), start + room))
-            pieces.append((client.id, start, take_rows((x, y), rows)))
+        examples = client.load()
+        before, layout = layout, layout_of(examples)
+        if pieces and layout != before:
+            yield _join(pieces)
+            pieces, room = [], size
+        start, end = 0, count_rows(examples)
+        while start < end:
+            rows = slice(start, min(end, start + room))
+            pieces.append((client.id, start, take_rows(examples, rows)))
             room -= rows.stop - start
             start = rows.stop
             if not room or not mix_clients:
@@ -120,6 +139,11 @@ def pack(clients: Iterable[Client], size: int, *, mix_clients: bool = True) -> I
 
 def _join(pieces: list[tuple[str, int, Examples]]) -> Batch:
     ids, starts, examples = zip(*pieces, strict=True)
-    bounds = np.cumsum([0, *(len(y) for _, y in examples)], dtype=np.int32)
-    x, y = join_rows(*examples)
-    return Batch(x, y, bounds, list(ids), starts[0] > 0)
+    bounds = np.cumsum([0, *map(count_rows, examples)], dtype=np.int32)
+    x, y, weights = with_weights(join_rows(*examples))
+    return Batch(x, y, weights, bounds, list(ids), starts[0] > 0)
+
+
+def with_weights(examples: Examples) -> tuple[Any, Any, Any]:
+    """Returns `x, y, sample_weight`, of which the last may be None."""
+    return examples[0], examples[1], examples[2] if len(examples) > 2 else None

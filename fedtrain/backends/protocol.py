@@ -13,11 +13,11 @@ from fedtrain.data.clients import Task
 
 
 class Forward(NamedTuple):
-    """A model's pass over a batch. `np.asarray` takes each of these."""
+    """A model's pass over a batch."""
 
-    outputs: Any
-    mask: Any  # () where every position counts.
-    losses: Any  # One for each piece of the batch, without the penalty.
+    outputs: Any  # A nest, as the model gives it. `np.asarray` takes its arrays, and the last two.
+    masks: Any  # For the scorer alone.
+    losses: Any  # For each piece of the batch: the loss without the penalty, then each output's.
     penalty: Any  # Regularisers and `add_loss` terms.
 
 
@@ -36,7 +36,7 @@ class Scorer(Protocol):
     def forward(self, batch: Batch) -> Forward: ...
 
     def score(
-        self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
+        self, state: list[Any], batch: Batch, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:
         """Returns the metrics' state after the last piece, and their values as [pieces, metrics].
 

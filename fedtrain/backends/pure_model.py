@@ -10,10 +10,14 @@ import numpy as np
 from keras import ops
 
 from fedtrain.backends import metric_values
+from fedtrain.backends.batching import with_weights
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples
+from fedtrain.data.clients import Examples, first_array
 from fedtrain.models import keras_internals
+
+# The first is that of Keras's `LossScaleOptimizer`. As powers of two, they round nothing.
+_FIRST_LOSS_SCALE, _LEAST_LOSS_SCALE, _LOSS_SCALE_STEP = 2.0**15, 2.0**-9, 8.0
 
 
 class ModelState(NamedTuple):
@@ -42,6 +46,8 @@ class PureModel(abc.ABC):
             raise UsageError("The model has no loss. Call model.compile(loss=...) on it.")
         self.model = model
         self.trainable = model.trainable_weights
+        layers = keras_internals.all_layers(model)
+        self._scales_loss = any(layer.compute_dtype == "float16" for layer in layers)
         self._seed_generator = seed_generator or keras.random.SeedGenerator(0)
         with keras.StatelessScope():  # Metrics make their variables as it ends.
             self.outputs = self.try_out(self._first_pass, *example)
@@ -58,22 +64,67 @@ class PureModel(abc.ABC):
         """Calls a function on NumPy arrays for its effects, and for the shapes of its result."""
 
     @abc.abstractmethod
+    def differentiate(
+        self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        """Does what `gradients_of` does, without loss scaling."""
+
     def gradients_of(
         self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
     ) -> tuple[Arrays, Any]:
-        """Returns the gradients of the sum of the function's first result, and its second."""
+        """Returns the gradients of the sum of the function's first result, and its second.
+
+        In float16 small gradients would round to 0, so the loss is scaled up. Where that overflows,
+        Keras skips the step and lowers its scale. A client has too few steps, so it tries again.
+        """
+        if not self._scales_loss:
+            return self.differentiate(function, weights)
+
+        def at_scale(scale: Any, weights: Arrays) -> tuple[Arrays, Any]:
+            def scaled(weights: Arrays) -> tuple[Any, Any]:
+                loss, others = function(weights)
+                return ops.cast(loss, "float32") * scale, others
+
+            gradients, others = self.differentiate(scaled, weights)
+            return [
+                ops.reshape(ops.cast(ops.cast(gradient, "float32") / scale, w.dtype), w.shape)
+                for gradient, w in zip(gradients, weights, strict=True)
+            ], others
+
+        def overflowed(scale: Any, *gradients: Any) -> Any:
+            is_finite = ops.all(ops.stack([ops.all(ops.isfinite(each)) for each in gradients]))
+            return ops.logical_and(ops.logical_not(is_finite), scale > _LEAST_LOSS_SCALE)
+
+        def again(scale: Any, *_: Any) -> tuple[Any, ...]:
+            scale = scale / _LOSS_SCALE_STEP
+            return scale, *at_scale(scale, constants)[0]
+
+        scale = ops.convert_to_tensor(_FIRST_LOSS_SCALE, "float32")
+        gradients, others = at_scale(scale, weights)
+        constants = [*map(ops.stop_gradient, weights)]  # A caller may be differentiating too.
+        _, *gradients = ops.while_loop(
+            overflowed, again, (scale, *map(ops.stop_gradient, gradients))
+        )
+        return gradients, others
 
     # The next three are called inside `holding`. Unless `num_rows` is None, later rows are padding.
 
     @abc.abstractmethod
     def outputs_in_training(self, x: Any, num_rows: Any) -> Any: ...
 
-    @abc.abstractmethod
     def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
         """Returns the compiled loss, with the layers' penalties."""
+        x, y, weights = with_weights(batch)
+        with keras_internals.output_losses_diverted(self.model) as values:
+            loss = keras_internals.total_loss(self.model, x, y, outputs, weights, training=True)
+        for each, value in zip(keras_internals.output_losses(self.model), values, strict=True):
+            size = ops.shape(first_array(x))[0] if num_rows is None else num_rows
+            each.tracker.update_state(ops.mean(value), ops.cast(size, "float32"))
+        return loss
 
-    @abc.abstractmethod
-    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None: ...
+    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
+        x, y, weights = with_weights(batch)
+        self.model.compute_metrics(x, y, outputs, weights)
 
     def loss_and_gradients(
         self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
@@ -129,15 +180,15 @@ class PureModel(abc.ABC):
     def holding_metrics(self, metrics: Arrays) -> keras.StatelessScope:
         return keras.StatelessScope(list(zip(self.state.metrics, metrics, strict=True)))
 
-    def _first_pass(self, x: Any, y: Any) -> Any:
+    def _first_pass(self, x: Any, y: Any, sample_weight: Any = None) -> Any:
         values = [(weight, weight.value) for weight in self.trainable]
         with (
             keras_internals.unseeded_draws_from(self._seed_generator),
             keras.StatelessScope(values, collect_losses=True) as scope,
         ):
             outputs = keras_internals.call(self.model, x, training=True)
-            self.model.compute_loss(x, y, outputs)
-            self.model.compute_metrics(x, y, outputs)
+            keras_internals.total_loss(self.model, x, y, outputs, sample_weight, training=True)
+            self.model.compute_metrics(x, y, outputs, sample_weight)
         self.moving = [
             position
             for position, variable in enumerate(self.model.non_trainable_weights)

@@ -1,6 +1,7 @@
 """What the rest of fedtrain knows about data: clients, and the task that they pose."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -20,7 +21,7 @@ class Client(Protocol):
     def num_examples(self) -> int: ...
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
-        """Returns model-ready `(x, y)` in stored order; any thread may call it.
+        """Returns model-ready `Examples` in stored order; any thread may call it.
 
         Training passes `rng`, which is for augmentation. Evaluation does not.
         """
@@ -32,7 +33,7 @@ class ArrayClient:
 
     Attributes:
       id: Its name, from which its shuffling and dropout are derived.
-      x: The inputs: an array with a row for each example, or a dict of such arrays.
+      x: The inputs: an array with a row for each example, or a dict or tuple of such arrays.
       y: The labels, likewise.
       sample_weight: How much each example counts in the loss, as in Keras's `fit`.
 
@@ -74,13 +75,44 @@ class Task:
     | multilabel | float32 [num_outputs] of 0 and 1 | tags |
     | next_token | int32 [length], with 0 for padding, as in x | vocabulary size |
     | reconstruction | float32, flat | values in one input |
+    | compiled | as the compiled model takes it: nothing is guessed | values in one target |
+
+    For a dict or tuple of arrays, the shapes are such a nest of tuples, and the dtypes of text.
     """
 
-    kind: Literal["classification", "regression", "multilabel", "next_token", "reconstruction"]
-    input_shape: Any  # A tuple; or, for several inputs, a dict of them by name.
-    input_dtype: Any  # Text, or a dict likewise.
+    kind: Literal[
+        "classification", "regression", "multilabel", "next_token", "reconstruction", "compiled"
+    ]
+    input_shape: Any  # Of one example, as are the other shapes.
+    input_dtype: Any
     num_outputs: int
     class_names: tuple[str, ...] = ()
+    target_shape: Any = None  # Only the kind "compiled" needs these two.
+    target_dtype: Any = None
+    weight_shape: Any = None  # These two are None without sample weights.
+    weight_dtype: Any = None
+    has_unit_targets: bool = True  # For reconstruction: whether they all lie in [0, 1].
+
+    @classmethod
+    def compiled(cls, x: Any, y: Any, sample_weight: Any = None) -> "Task":
+        """Returns the task of examples like these, of which there may be none."""
+
+        def described(arrays: Any) -> tuple[Any, Any]:
+            return (
+                map_examples(lambda array: array.shape[1:], arrays),
+                map_examples(
+                    lambda a: "string" if a.dtype.kind in "OSUT" else a.dtype.name, arrays
+                ),
+            )
+
+        size = sum(math.prod(array.shape[1:]) for array in arrays_of(y))
+        return cls("compiled", *described(x), size, (), *described(y), *described(sample_weight))
+
+    @property
+    def num_inputs(self) -> int:
+        """The values in one example's inputs."""
+        sizes = map_shapes(lambda shape, _: math.prod(shape), self.input_shape, self.input_dtype)
+        return sum(arrays_of(sizes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +135,22 @@ def map_examples(function: Callable[..., Any], *examples: Any) -> Any:
     if isinstance(first, tuple | list):
         return tuple(map_examples(function, *parts) for parts in zip(*examples, strict=True))
     return None if first is None else function(*examples)
+
+
+def map_shapes(function: Callable[[tuple[int, ...], str], Any], shapes: Any, dtypes: Any) -> Any:
+    """Applies `function` to each shape and dtype of a task's inputs, targets or weights."""
+    return map_examples(lambda dtype, shape: function(tuple(shape), dtype), dtypes, shapes)
+
+
+def arrays_of(examples: Any) -> list[Any]:
+    arrays: list[Any] = []
+    map_examples(arrays.append, examples)
+    return arrays
+
+
+def layout_of(examples: Any) -> str:
+    """Names the structure, dtypes and shapes of one example."""
+    return repr(map_examples(lambda array: (array.dtype.char, array.shape[1:]), examples))
 
 
 def take_rows(examples: Any, rows: Any) -> Any:

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,15 @@ from fedtrain.backends.protocol import Backend, Forward, Scorer, ScoringSetup
 from fedtrain.core.machine import usable_cores
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import ArrayClient, Client, Features, Task, count_rows
+from fedtrain.data.clients import (
+    ArrayClient,
+    Client,
+    Features,
+    Task,
+    count_rows,
+    join_rows,
+    map_examples,
+)
 from fedtrain.evaluation.tally import Scores, Tally
 from fedtrain.models import keras_internals
 from fedtrain.models.building import build_model
@@ -77,7 +84,7 @@ class Evaluator:
 
     def evaluate_groups(self, groups: Iterable[tuple[ModelWeights, Sequence[Client]]]) -> Scores:
         """Scores each group of clients with its own weights, and pools all the predictions."""
-        tally = Tally(self._task, self._model.loss)
+        tally = Tally(self._task, self._model)
         with self._backend.computing_with(self._model):
             for weights, clients in groups:
                 tally.num_clients += len(clients)
@@ -86,8 +93,8 @@ class Evaluator:
         tally.has_users_perplexity = self._has_users_perplexity()
         return tally.scores()
 
-    def predict(self, weights: ModelWeights, x: Features) -> np.ndarray:
-        """Returns the model's outputs for at least one example, as float32."""
+    def predict(self, weights: ModelWeights, x: Features) -> Any:
+        """Returns the outputs for at least one example: an array, or a dict or tuple of them."""
         batches = pack([ArrayClient("", x, np.zeros(count_rows(x)))], self._batch_size)
         with (
             self._backend.computing_with(self._model),
@@ -95,7 +102,7 @@ class Evaluator:
         ):
             self._load(weights)
             outputs = [self._model.predict_on_batch(batch.x) for batch in batches]
-        return np.concatenate([np.asarray(output, np.float32) for output in outputs])
+        return join_rows(*map_examples(_widened, outputs))
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -139,6 +146,12 @@ class Evaluator:
             yield scorer, batch, future.result()
 
 
+def _widened(array: Any) -> np.ndarray:
+    """Floats of any precision become float32."""
+    array = np.asarray(array)
+    return array.astype(np.float32, copy=False) if "float" in array.dtype.name else array
+
+
 def _batches(scorer: Scorer, clients: Sequence[Client]) -> Iterable[Batch]:
     return pack(clients, scorer.batch_size, mix_clients=scorer.mixes_clients)
 
@@ -148,6 +161,11 @@ def _batch_size(model: Any, task: Task) -> int:
     positions = int(np.prod(task.input_shape)) if task.kind == "next_token" else 1
     has_convolutions = any(len(weight.shape) > 2 for weight in model.weights)
     size = 128 if has_convolutions or positions > 1 else 1024
-    shapes = task.input_shape.values() if isinstance(task.input_shape, dict) else [task.input_shape]
-    size = min(size, _MAX_INPUTS_PER_BATCH // max(sum(map(math.prod, shapes)), 1))
-    return max(1, min(size, _MAX_OUTPUTS_PER_BATCH // (positions * task.num_outputs)))
+    size = min(size, _MAX_INPUTS_PER_BATCH // max(task.num_inputs, 1))
+    num_outputs = positions * task.num_outputs
+    if task.kind == "compiled":  # A target such as a token may stand for many outputs.
+        shapes = [output.shape[1:] for output in getattr(model, "outputs", None) or ()]
+        known = sum(int(np.prod([side or num_outputs for side in shape])) for shape in shapes)
+        num_outputs = max(num_outputs, known, 1)
+        size = size if shapes else min(size, 128)
+    return max(1, min(size, _MAX_OUTPUTS_PER_BATCH // num_outputs))

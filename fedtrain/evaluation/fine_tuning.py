@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from fedtrain.algorithms.baselines import train_locally
 from fedtrain.algorithms.work import Engine
+from fedtrain.backends.batching import with_weights
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
 from fedtrain.core.state import ModelWeights
@@ -57,10 +60,11 @@ class FineTuning:
             return self.data.train[self._places[client.id]], client
         if not client.num_examples:
             return client, client
-        x, y = client.load()
-        order = derive_rng(0, client_id=client.id, purpose="fine-tuning split").permutation(len(y))
-        first, second = order[: len(y) // 2], order[len(y) // 2 :]
-        return (
-            ArrayClient(client.id, take_rows(x, first), y[first]),
-            ArrayClient(client.id, take_rows(x, second), y[second]),
-        )
+        examples, size = client.load(), client.num_examples
+        order = derive_rng(0, client_id=client.id, purpose="fine-tuning split").permutation(size)
+
+        def part(rows: np.ndarray) -> Client:
+            x, y, weights = with_weights(take_rows(examples, rows))
+            return ArrayClient(client.id, x, y, sample_weight=weights)
+
+        return part(order[: size // 2]), part(order[size // 2 :])

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.columns import apart_from
 from fedtrain.backends.batching import Batch
 from fedtrain.backends.protocol import Forward, Scorer
-from fedtrain.data.clients import Task
+from fedtrain.data.clients import Task, first_array
 from fedtrain.data.inference import takes_logits
 from fedtrain.evaluation import metrics
+from fedtrain.models import keras_internals
 
 MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
 
@@ -44,24 +46,24 @@ class Scores:
 class _Sums:
     examples: int = 0
     weight: int = 0  # Examples, or for a language model, tokens other than padding.
-    loss: float = 0.0
+    losses: Any = 0.0  # The model's, then each output's.
     penalty: float = 0.0
     metrics: Any = ()
 
-    def add(self, examples: int, weight: int, loss: float, penalty: float) -> None:
+    def add(self, examples: int, weight: int, losses: np.ndarray, penalty: float) -> None:
         self.examples += examples
         self.weight += weight
-        self.loss += loss if weight else 0.0
+        self.losses = self.losses + (losses if weight else 0.0)
         self.penalty += penalty * weight
 
 
 class Tally:
     """Takes one evaluation's batches in order."""
 
-    def __init__(self, task: Task, loss: Any) -> None:
+    def __init__(self, task: Task, model: Any) -> None:
         self.num_clients = 0
         self.has_users_perplexity = False  # Ours is worked out again here, more exactly.
-        self._task = task
+        self._task, self._model, loss = task, model, model.loss
         self._loss_is_sum = getattr(loss, "reduction", None) == "sum"
         self._from_logits = takes_logits(loss)
         self._keeps_outputs = task.num_outputs <= MAX_CLASSES_FOR_AUC
@@ -75,13 +77,13 @@ class Tally:
 
     def add(self, scorer: Scorer, batch: Batch, forward: Forward) -> None:
         start = self._client_state if batch.continues_client else scorer.empty_state
-        self._client_state, results = scorer.score(start, batch.y, forward, batch.bounds)
+        self._client_state, results = scorer.score(start, batch, forward, batch.bounds)
         self._metric_names = scorer.metric_names
 
         sizes = weights = np.diff(batch.bounds)
         if self._task.kind == "next_token":
             weights = np.add.reduceat(np.count_nonzero(batch.y, axis=1), batch.bounds[:-1])
-        losses = np.asarray(forward.losses, np.float64) * (1 if self._loss_is_sum else weights)
+        losses = self._summed(np.asarray(forward.losses, np.float64), weights)
         penalty = float(forward.penalty)
         for piece, client_id in enumerate(batch.client_ids):
             if piece or not batch.continues_client:
@@ -89,19 +91,18 @@ class Tally:
             client = self._clients[-1][1]
             client.metrics = results[piece]
             for sums in (client, self._pooled):
-                sums.add(int(sizes[piece]), int(weights[piece]), float(losses[piece]), penalty)
+                sums.add(int(sizes[piece]), int(weights[piece]), losses[piece], penalty)
 
         if len(self._clients) == 1:
             self._pooled_state = self._client_state
         else:
             start = self._pooled_state or scorer.empty_state
-            self._pooled_state, results = scorer.score(
-                start, batch.y, forward, batch.bounds[[0, -1]]
-            )
+            self._pooled_state, results = scorer.score(start, batch, forward, batch.bounds[[0, -1]])
         self._pooled.metrics = results[0]
 
         if self._task.kind == "classification":
-            outputs = np.asarray(forward.outputs).astype(np.float32).reshape(len(batch.y), -1)
+            outputs = np.asarray(first_array(forward.outputs)).astype(np.float32)
+            outputs = outputs.reshape(batch.num_rows, -1)
             self._labels.append(batch.y.reshape(-1).astype(np.intp))
             self._outputs.append(outputs if self._keeps_outputs else outputs.argmax(axis=1))
 
@@ -125,13 +126,28 @@ class Tally:
             self.num_clients - len(ids),
         )
 
+    def _summed(self, losses: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Turns each piece's losses into sums. One that Keras has summed already stays so."""
+        outputs = keras_internals.output_losses(self._model)
+        if not outputs and self._loss_is_sum:
+            return losses
+        sums = losses * weights[:, None]
+        for place, output in enumerate(outputs, 1):
+            if output.loss.reduction == "sum":
+                sums[:, 0] -= output.weight * (sums[:, place] - losses[:, place])
+                sums[:, place] = losses[:, place]
+        return sums
+
     def _metrics(
         self, sums: Sequence[_Sums], labels: np.ndarray, outputs: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Returns each metric with a value for each of `sums`, whose examples follow in order."""
-        loss, penalty = np.array([(s.loss / s.weight, s.penalty / s.weight) for s in sums]).T
+        loss, *output_losses = np.array([each.losses / each.weight for each in sums]).T
+        penalty = np.array([each.penalty / each.weight for each in sums])
         own_metrics = np.array([each.metrics for each in sums]).T
         values = {"loss": loss + penalty, **dict(zip(self._metric_names, own_metrics, strict=True))}
+        names = [output.tracker.name for output in keras_internals.output_losses(self._model)]
+        values |= apart_from(values, zip(names, output_losses, strict=True))
         if self._task.kind == "next_token" and not self.has_users_perplexity:
             values["perplexity"] = np.exp(np.minimum(loss, 700))
         elif self._task.kind == "classification":

@@ -16,6 +16,7 @@ from fedtrain.data.clients import Task
 
 _OUTPUT_ACTIVATIONS = {"classification": "softmax", "multilabel": "sigmoid"}
 _RESNET_L2 = 1e-4
+_LAST = {"data_format": "channels_last"}  # As our images are, whatever keras.json says.
 
 
 def linear(task: Task) -> keras.Model:
@@ -30,11 +31,11 @@ def two_nn(task: Task) -> keras.Model:
 
 def cnn(task: Task) -> keras.Model:
     body = [
-        layers.Conv2D(32, 5, padding="same", activation="relu", name="conv_1"),
-        layers.MaxPooling2D(2, padding="same"),
-        layers.Conv2D(64, 5, padding="same", activation="relu", name="conv_2"),
-        layers.MaxPooling2D(2, padding="same"),
-        layers.Flatten(),
+        layers.Conv2D(32, 5, padding="same", activation="relu", **_LAST, name="conv_1"),
+        layers.MaxPooling2D(2, padding="same", **_LAST),
+        layers.Conv2D(64, 5, padding="same", activation="relu", **_LAST, name="conv_2"),
+        layers.MaxPooling2D(2, padding="same", **_LAST),
+        layers.Flatten(**_LAST),
         layers.Dense(512, activation="relu", name="hidden"),
     ]
     return _stack("cnn", task, [*_as_image(task), *body, _head(task)])
@@ -42,11 +43,11 @@ def cnn(task: Task) -> keras.Model:
 
 def cnn_dropout(task: Task) -> keras.Model:
     body = [
-        layers.Conv2D(32, 3, activation="relu", name="conv_1"),
-        layers.Conv2D(64, 3, activation="relu", name="conv_2"),
-        layers.MaxPooling2D(2),
+        layers.Conv2D(32, 3, activation="relu", **_LAST, name="conv_1"),
+        layers.Conv2D(64, 3, activation="relu", **_LAST, name="conv_2"),
+        layers.MaxPooling2D(2, **_LAST),
         layers.Dropout(0.25),
-        layers.Flatten(),
+        layers.Flatten(**_LAST),
         layers.Dense(128, activation="relu", name="hidden"),
         layers.Dropout(0.5),
     ]
@@ -66,7 +67,7 @@ def autoencoder(task: Task, *, sum_loss: bool = False) -> keras.Model:
         *sigmoids("encoder", (1000, 500, 250)),
         layers.Dense(30, name="code"),
         *sigmoids("decoder", (250, 500, 1000)),
-        layers.Dense(task.num_outputs, activation="sigmoid", name="head"),
+        layers.Dense(task.num_outputs, "sigmoid" if task.has_unit_targets else None, name="head"),
     ]
     loss = keras.losses.MeanSquaredError(reduction="sum") if sum_loss else None
     return _stack("autoencoder", task, [*_flatten(task), *body], loss)
@@ -90,6 +91,7 @@ def resnet18_gn(task: Task, *, norm_groups: int = 32) -> keras.Model:
             kernel_initializer="he_normal",
             kernel_regularizer=keras.regularizers.L2(_RESNET_L2),
             name=name,
+            **_LAST,
         )(x)
 
     def norm_relu(x: Any, name: str) -> Any:
@@ -99,7 +101,7 @@ def resnet18_gn(task: Task, *, norm_groups: int = 32) -> keras.Model:
     for reshape in _as_image(task):
         x = reshape(x)
     x = norm_relu(conv(x, 64, 7, "stem_conv", strides=2), "stem_norm")
-    x = layers.MaxPooling2D(3, strides=2, padding="same")(x)
+    x = layers.MaxPooling2D(3, strides=2, padding="same", **_LAST)(x)
     for block, filters in enumerate((64, 64, 128, 128, 256, 256, 512, 512), 1):
         name = f"block_{block}"
         y = x if block == 1 else norm_relu(x, f"{name}_norm_1")  # The stem has just done this.
@@ -109,7 +111,7 @@ def resnet18_gn(task: Task, *, norm_groups: int = 32) -> keras.Model:
             x = conv(x, filters, 1, f"{name}_shortcut_conv")
             x = layers.GroupNormalization(norm_groups, name=f"{name}_shortcut_norm")(x)
         x = layers.Add()([x, y])
-    x = layers.GlobalAveragePooling2D()(norm_relu(x, "final_norm"))
+    x = layers.GlobalAveragePooling2D(**_LAST)(norm_relu(x, "final_norm"))
     head = _head(
         task,
         kernel_initializer=keras.initializers.RandomNormal(stddev=0.01),
@@ -163,7 +165,7 @@ def _embedding(task: Task, width: int) -> Any:
 
 
 def _flatten(task: Task) -> list[Any]:
-    return [] if len(task.input_shape) == 1 else [layers.Flatten()]
+    return [] if len(task.input_shape) == 1 else [layers.Flatten(**_LAST)]
 
 
 def _as_image(task: Task) -> list[Any]:

@@ -14,7 +14,7 @@ from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
-from fedtrain.models import initial_weights, keras_internals
+from fedtrain.models import caveats, initial_weights, keras_internals
 
 # Building and tracing change state that Keras shares between models.
 KERAS_LOCK = threading.RLock()
@@ -29,6 +29,7 @@ def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
         raise UsageError(
             f"The model function returned {type(model).__name__}. It must return a Keras model."
         )
+    caveats.warn_once(model, model_fn)
     return model
 
 

@@ -16,6 +16,7 @@ _LABELS = {
     "multilabel": "sets of tags",
     "next_token": "text whose next token is predicted",
     "reconstruction": "inputs to reconstruct",
+    "compiled": "targets that only a compiled model of your own can take",
 }
 
 
@@ -80,6 +81,8 @@ def _misfit(entry: BuiltIn, task: Task) -> str | None:
     shape = task.input_shape
     if isinstance(shape, dict):
         return f"takes one input, but the data has several: {', '.join(shape)}"
+    if not isinstance(task.input_dtype, str):
+        return "takes one input, but the data has several"
     if task.kind not in entry.kinds:
         return f"does not fit this data, which holds {_LABELS[task.kind]}"
     if side := entry.min_image_side:

@@ -1,6 +1,7 @@
 """Checks a user's model against the task before round 1, and compiles it if its author did not."""
 
-import math
+import contextlib
+import itertools
 import re
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
-from fedtrain.data.clients import Task, map_examples
+from fedtrain.data.clients import Task, arrays_of, map_examples, map_shapes
 from fedtrain.models import keras_internals, objectives
+from fedtrain.models.building import has_input_penalty
+from fedtrain.models.metric_checks import check_metrics
 from fedtrain.models.objectives import ops
 
 _PROBE_SIZE = 7  # Unlike any likely number of classes, so that nothing broadcasts by accident.
@@ -18,50 +21,84 @@ _MOST_INPUTS = 2**20  # Of one example. Larger ones are probed two at a time, to
 _SQUASHING = ("softmax", "sigmoid")
 
 
-def fit_to_task(model: Any, task: Task, label: str) -> None:
-    """Builds and compiles `model` in place, or says why it cannot train on this data."""
+def fit_to_task(model: Any, task: Task, label: str, loss: str = "own_or_guessed") -> None:
+    """Builds and compiles `model` in place, or says why it cannot train on this data.
+
+    `loss` is as in `ModelFn`.
+    """
     if not isinstance(model, keras.Model):
         raise UsageError(
             f"{label} returned {'nothing' if model is None else f'a {type(model).__name__}'}. "
             "It must return a keras.Model."
         )
-    x, y = _probe_batch(task)
+    for layer in keras_internals.all_layers(model):
+        if getattr(layer, "stateful", False) and isinstance(layer, keras.layers.RNN):
+            raise UsageError(
+                f"{label}: the layer {layer.name} is stateful, but batches are shuffled, "
+                "so none follows from the last.\nRemove stateful=True, and use longer sequences."
+            )
+    x, y, weights = _probe_batch(task)
     _check_inputs(model, x, label)
     with user_code.blaming(f"{label}: calling it on inputs of shape {_shapes(x)}"):
-        outputs = model(x, training=False)
+        outputs = keras_internals.call(model, x, training=False)
     if not model.trainable_weights:
         raise UsageError(f"{label} has no trainable weights. Unfreeze at least one layer.")
+    has_compute_loss = type(model).compute_loss is not keras.Model.compute_loss
+    if has_compute_loss and not keras_internals.is_compiled(model):
+        model.compile(optimizer="sgd")
+    # Where the task's own loss fits, the terms of `add_loss` are added to it.
+    has_added_loss = task.kind == "compiled" and keras_internals.is_compiled(model)
+    has_added_loss = has_added_loss and has_input_penalty(model, len(model.losses))
     if getattr(model, "loss", None) is not None:
-        _check_own_loss(model, task, (x, y, outputs), label)
-    elif type(model).compute_loss is not keras.Model.compute_loss:
-        if not keras_internals.is_compiled(model):
-            model.compile(optimizer="sgd")
-    else:
-        width = _check_outputs(outputs, task, label)
-        objectives.compile_for(model, task, width, not _gives_probabilities(model, outputs, task))
+        _check_own_loss(model, task, (x, y, outputs, weights), label)
+    elif not has_compute_loss and loss == "own":
+        raise UsageError(
+            "The run's saved model lacks the loss that it was trained with, which is not one of "
+            "Keras's own.\nSay where the model is built, with --model=file.py:function."
+        )
+    elif not has_compute_loss and not has_added_loss:
+        with contextlib.suppress(*[UsageError] * (loss == "optional")):
+            _guess_loss(model, task, outputs, label)
+        return
+    if type(model).compute_metrics is keras.Model.compute_metrics:
+        with user_code.blaming(f"{label}: its metrics, on labels of shape {_shapes(y)},"):
+            check_metrics(model, y, outputs, weights, label)
+    model.reset_metrics()
 
 
-def _probe_batch(task: Task) -> tuple[Any, Any]:
+def _guess_loss(model: Any, task: Task, outputs: Any, label: str) -> None:
+    if task.kind == "compiled":
+        raise UsageError(
+            f"{label} has no loss, and none can be guessed for labels of shape {task.target_shape}."
+            "\nCall model.compile(loss=...) in the function that builds it."
+        )
+    width = _check_outputs(outputs, task, label)
+    objectives.compile_for(model, task, width, not _gives_probabilities(model, outputs, task))
+
+
+def _probe_batch(task: Task) -> tuple[Any, Any, Any]:
     """Makes up a batch of the task's shapes, so that a model can be built without the data."""
     rng = np.random.default_rng(0)
-    shapes: Any = task.input_shape
-    dtypes: Any = task.input_dtype
-    num_inputs = sum(map(math.prod, shapes.values() if isinstance(shapes, dict) else [shapes]))
-    rows = _PROBE_SIZE if num_inputs <= _MOST_INPUTS else 2
+    rows = _PROBE_SIZE if task.num_inputs <= _MOST_INPUTS else 2
+    sides = map_shapes(lambda shape, _: set(shape), task.target_shape, task.target_dtype)
+    rows = next(n for n in itertools.count(rows) if not any(n in s for s in arrays_of(sides)))
+
+    def ones(shape: tuple[int, ...], dtype: str) -> Any:
+        return _tensor(np.ones((rows, *shape), str if dtype == "string" else dtype))
 
     def made_up(shape: tuple[int, ...], dtype: str) -> Any:
-        size = (rows, *shape)
-        if np.issubdtype(dtype, np.floating):
-            return _tensor(rng.normal(scale=3, size=size).astype(dtype))
-        return _tensor(np.ones(size, dtype))
+        if dtype != "string" and np.issubdtype(dtype, np.floating):
+            return _tensor(rng.normal(scale=3, size=(rows, *shape)).astype(dtype))
+        return ones(shape, dtype)
 
-    if isinstance(shapes, dict):
-        x = {name: made_up(shape, dtypes[name]) for name, shape in shapes.items()}
+    x = map_shapes(made_up, task.input_shape, task.input_dtype)
+    if task.kind == "compiled":
+        y = map_shapes(ones, task.target_shape, task.target_dtype)
+    elif task.kind in ("classification", "next_token"):
+        y = ones(task.input_shape if task.kind == "next_token" else (), "int32")
     else:
-        x = made_up(shapes, dtypes)
-    if task.kind in ("classification", "next_token"):
-        return x, made_up(shapes if task.kind == "next_token" else (), "int32")
-    return x, _tensor(np.ones((rows, task.num_outputs), np.float32))
+        y = ones((task.num_outputs,), "float32")
+    return x, y, map_shapes(ones, task.weight_shape, task.weight_dtype)
 
 
 def _tensor(array: np.ndarray) -> Any:
@@ -76,7 +113,7 @@ def _shapes(x: Any) -> Any:
 
 def _check_inputs(model: Any, x: Any, label: str) -> None:
     inputs = getattr(model, "inputs", None)  # A subclassed model declares none.
-    if not inputs or isinstance(x, dict):
+    if not inputs or isinstance(x, dict | tuple):
         return
     if len(inputs) > 1:
         raise UsageError(f"{label} takes {len(inputs)} inputs, but the data has one.")
@@ -125,8 +162,8 @@ def _check_outputs(outputs: Any, task: Task, label: str) -> int:
     )
 
 
-def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: str) -> None:
-    x, y, outputs = batch
+def _check_own_loss(model: Any, task: Task, batch: tuple[Any, ...], label: str) -> None:
+    x, y, outputs, weights = batch
     loss = getattr(model.loss, "name", getattr(model.loss, "__name__", model.loss))
     name = re.sub("[^a-z]", "", loss.lower()) if isinstance(loss, str) else ""
     if name == "categoricalcrossentropy" and task.kind in ("classification", "next_token"):
@@ -139,13 +176,23 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, Any, Any], label: 
             f"{label} is compiled with {loss}, but the labels are numbers to predict, not classes."
             "\nCompile it with mean_squared_error, or leave it uncompiled."
         )
-    if name in ("sparsecategoricalcrossentropy", "binarycrossentropy") and hasattr(
-        outputs, "shape"
-    ):
+    has_classes = name in ("sparsecategoricalcrossentropy", "binarycrossentropy")
+    if has_classes and task.kind != "compiled" and hasattr(outputs, "shape"):
         _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
-    with user_code.blaming(f"{label}: its loss, on labels of shape {_shapes(y)},"):
-        model.compute_loss(x, y, outputs)
-    model.reset_metrics()
+    shapes = f"labels of shape {_shapes(y)} and outputs of shape {_shapes(outputs)}"
+    with user_code.blaming(f"{label}: its loss, on {shapes},"):
+        keras_internals.total_loss(model, x, y, outputs, training=True)
+    if weights is None:
+        return
+    try:
+        keras_internals.total_loss(model, x, y, outputs, weights, training=True)
+    except Exception as error:  # Each backend has errors of its own.
+        raise UsageError(
+            f"{label}: its loss cannot take sample weights of shape {_shapes(weights)} for an "
+            f"example, with {shapes}.\nKeras needs an axis in the weights for each but the last "
+            "of an output's, though it may have size 1: for a sequence, weights[:, None]. Weights "
+            "for several outputs must be a dict or a tuple, as the outputs are, or one array."
+        ) from error
 
 
 def _gives_probabilities(model: Any, outputs: Any, task: Task) -> bool:

@@ -8,7 +8,7 @@ import copy
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 _TENSOR_ATTRIBUTES = "keras.src.backend.common.tensor_attributes"
 _TENSORFLOWS_CONTEXT = "tensorflow.python.eager.context"
@@ -118,20 +118,69 @@ def compiled_metrics(model: Any) -> Any:
     return model.compiled_metrics if is_keras_2() else model._compile_metrics
 
 
-def compiled_loss(model: Any, y: Any, outputs: Any) -> Any:
+def compiled_loss(model: Any, y: Any, outputs: Any, sample_weight: Any = None) -> Any:
     """Returns the loss given to `compile`, without any penalty."""
-    return model._compile_loss(y, outputs)
+    return model._compile_loss(y, outputs, sample_weight)
 
 
-def total_loss(model: Any, x: Any, y: Any, outputs: Any, *, training: bool) -> Any:
+def total_loss(
+    model: Any, x: Any, y: Any, outputs: Any, sample_weight: Any = None, *, training: bool
+) -> Any:
     """Calls `compute_loss`, of which an override need not take `training`."""
     if is_keras_2():
-        return model.compute_loss(x, y, outputs)
-    return model._compute_loss(x, y, outputs, training=training)
+        return model.compute_loss(x, y, outputs, sample_weight)
+    return model._compute_loss(x, y, outputs, sample_weight, training=training)
+
+
+class OutputLoss(NamedTuple):
+    tracker: Any  # The metric that reports it, such as `price_loss`.
+    loss: Any
+    weight: float
+
+
+def output_losses(model: Any) -> list[OutputLoss]:
+    """Returns nothing for a model with one loss, or whose loss has not been called yet."""
+    compiled = getattr(model, "_compile_loss", None)
+    if compiled is None or not compiled.metrics:
+        return []
+    return [
+        OutputLoss(tracker, each.loss, 1.0 if each.loss_weights is None else each.loss_weights)
+        for tracker, each in zip(compiled.metrics, compiled._flat_losses, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def output_losses_diverted(model: Any) -> Iterator[list[Any]]:
+    """Yields a list that gets the value of each of `output_losses`, in place of its tracker.
+
+    Keras weights those by a batch's static size, which is unknown in a graph, or has padding.
+    """
+    trackers = [each.tracker for each in output_losses(model)]
+    values: list[Any] = [0.0] * len(trackers)
+    with contextlib.ExitStack() as stack:
+        for place, tracker in enumerate(trackers):
+            stack.enter_context(
+                updated_by(
+                    tracker, lambda value, place=place, **_: values.__setitem__(place, value)
+                )
+            )
+        yield values
+
+
+@contextlib.contextmanager
+def updated_by(metric: Any, update_state: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method of this one metric."""
+    vars(metric)["update_state"] = update_state
+    try:
+        yield
+    finally:
+        del vars(metric)["update_state"]
 
 
 def call(model: Any, x: Any, *, training: bool) -> Any:
     """Calls the model, whose `call` need not take `training`."""
+    if is_keras_2():
+        return model(x, training=training)
     return model(x, **({"training": training} if model._call_has_training_arg else {}))
 
 
@@ -229,6 +278,12 @@ def stateless_optimizer_class(kind: type) -> Any:
 def rate_or_schedule(optimizer: Any) -> Any:
     """The public `learning_rate` would give a schedule's present value, and not the schedule."""
     return optimizer._learning_rate
+
+
+def weight_decay_exclusions(optimizer: Any) -> tuple[str | None, bool]:
+    """Returns the pattern of the names that are spared, and whether any variable is, as itself."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return pattern and pattern.pattern, bool(getattr(optimizer, "_exclude_from_weight_decay", ()))
 
 
 def build_keras_2_optimizer(optimizer: Any, variables: list[Any]) -> None:

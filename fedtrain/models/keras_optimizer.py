@@ -1,6 +1,7 @@
 """Any Keras 3 optimizer as one of our update rules. Keras is imported when one is first used."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
 from fedtrain.models import keras_internals
-from fedtrain.models.building import KERAS_LOCK
+from fedtrain.models.building import KERAS_LOCK, build_model
 from fedtrain.optimizers import catalog
 from fedtrain.optimizers.flars import FLARS
 from fedtrain.optimizers.rules import SGD, Optimizer
@@ -36,11 +37,30 @@ def from_object(optimizer: Any) -> tuple[Optimizer, float]:
             f"{optimizer!r} is not an optimizer. Give a name such as 'adam', a Keras optimizer "
             "such as keras.optimizers.Adam(0.01), or fedtrain.optimizers.FLARS(1.0)."
         )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer = optimizer.inner_optimizer  # The backend scales a float16 model's loss itself.
+    spared_names, spares_variables = keras_internals.weight_decay_exclusions(optimizer)
+    if spares_variables:
+        raise UsageError(
+            "exclude_from_weight_decay(var_list=...) names one model's variables, and fedtrain "
+            'builds its own. Give their names instead, as in var_names=["bias"].'
+        )
     rate = float(optimizer.learning_rate)
     plain = keras.optimizers.SGD(rate, name=optimizer.name)
     if type(optimizer) is type(plain) and optimizer.get_config() == plain.get_config():
         return SGD(), rate
-    return KerasOptimizer(type(optimizer), optimizer.get_config()), rate
+    return KerasOptimizer(type(optimizer), optimizer.get_config(), spared_names), rate
+
+
+def name_weights(optimizers: Iterable[Optimizer], model_fn: Callable[[], Any], seed: int) -> None:
+    """Tells those that are Keras's the paths of the model's weights, before they are used.
+
+    Weight decay spares weights by their names, and Muon chooses its rule by their paths.
+    """
+    if unnamed := [o for o in optimizers if isinstance(o, KerasOptimizer) and not o.paths]:
+        paths = [variable.path for variable in build_model(model_fn, seed).trainable_weights]
+        for optimizer in unnamed:
+            optimizer.paths = paths
 
 
 class KerasOptimizer(Optimizer):
@@ -50,8 +70,12 @@ class KerasOptimizer(Optimizer):
     Call `initialize` before `next` is traced, since it makes the variables.
     """
 
-    def __init__(self, kind: Any, config: Mapping[str, Any]) -> None:
-        self._kind, self._config = kind, config
+    def __init__(
+        self, kind: Any, config: Mapping[str, Any], spared_names: str | None = None
+    ) -> None:
+        """`spared_names` is a pattern for the weights that do not decay."""
+        self._kind, self._config, self._spared_names = kind, config, spared_names
+        self.paths: Sequence[str] = ()
         self._built: tuple[Any, list[Any]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +103,6 @@ class KerasOptimizer(Optimizer):
         return state, stepped
 
     def _build(self, weights: Arrays) -> tuple[Any, list[Any]]:
-        import keras
 
         with KERAS_LOCK:
             shapes = [tuple(weight.shape) for weight in weights]
@@ -93,16 +116,31 @@ class KerasOptimizer(Optimizer):
                         "ema_overwrite_frequency set, which fedtrain cannot run. Remove them; a "
                         "larger batch does what accumulation does."
                     )
-                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(
-                    dict(config)
-                )
-                variables = [keras.Variable("zeros", w.shape, w.dtype.name) for w in weights]
+                # Gradients come here unscaled.
+                config = {k: v for k, v in config.items() if k != "loss_scale_factor"}
+                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(config)
+                if self._spared_names:
+                    if not self.paths:
+                        raise TypeError("Call name_weights first: weight decay goes by the names.")
+                    optimizer.exclude_from_weight_decay(var_names=[self._spared_names])
+                paths = self.paths or [f"variable_{place}" for place in range(len(weights))]
+                variables = [_stand_in(*pair) for pair in zip(weights, paths, strict=True)]
                 optimizer.build(variables)
                 self._built = optimizer, variables
             return self._built
 
     def _class_and_config(self) -> tuple[Any, Mapping[str, Any]]:
         return self._kind, self._config
+
+
+def _stand_in(weight: Any, path: str) -> Any:
+    import keras
+
+    *scopes, name = path.split("/")
+    with contextlib.ExitStack() as stack:
+        for scope in scopes:
+            stack.enter_context(keras.name_scope(scope))
+        return keras.Variable("zeros", weight.shape, weight.dtype.name, name=name)
 
 
 def _as_saved(optimizer: Any, state: list[Any]) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
@@ -22,11 +22,15 @@ class ModelFn:
 
     `model` is a built-in name, a `.keras` file, `file.py:function`, `module:function`, or the
     function itself. It can be pickled whenever `model` can.
+
+    `loss` is "own" for the copy of a model that a run saved, where a guess would stand in for a
+    loss that could not be saved. It is "optional" where the model will only predict.
     """
 
     model: str | Callable[[], Any]
     task: Task
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By flag name.
+    loss: Literal["own_or_guessed", "own", "optional"] = "own_or_guessed"
 
     def __post_init__(self) -> None:
         if isinstance(self.model, str):
@@ -34,22 +38,24 @@ class ModelFn:
             catalog.check_fits(self.model, self.task)
 
     def __call__(self) -> Any:
-        import keras
-
         from fedtrain.models import checks, objectives
 
-        keywords = {flag.removeprefix(arguments.PREFIX): v for flag, v in self.arguments.items()}
-        with user_code.blaming(self._label):
-            build = self._function()
-            if build is None:
-                model = keras.models.load_model(os.path.expanduser(str(self.model)))
-            else:
-                model = build(**keywords)
+        model = self.unchecked()
         if self.model in catalog.BUILT_IN:
             objectives.compile_built_in(model, self.task, str(self.model))
         else:
-            checks.fit_to_task(model, self.task, self._label)
+            checks.fit_to_task(model, self.task, self._label, self.loss)
         return model
+
+    def unchecked(self) -> Any:
+        """Returns the model as its author made it. Only a built-in one depends on the task."""
+        import keras
+
+        keywords = {flag.removeprefix(arguments.PREFIX): v for flag, v in self.arguments.items()}
+        with user_code.blaming(self._label):
+            if (build := self._function()) is None:
+                return keras.models.load_model(os.path.expanduser(str(self.model)))
+            return build(**keywords)
 
     def defaults(self) -> dict[str, Any]:
         """Returns the default of each `--model_<argument>`. This imports the model's code."""

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from fedtrain.models import keras_internals, objectives
+from fedtrain.models.building import has_input_penalty
 
 _ROW_BY_ROW_LAYERS = re.compile(
     r"InputLayer|Identity|Dense|Embedding|Flatten|Reshape|Permute|RepeatVector|Masking|Rescaling"
@@ -18,7 +19,12 @@ _ROW_BY_ROW_LAYERS = re.compile(
     r"|(Layer|Group|RMS|Unit)?Normalization|(Depthwise|Separable)?Conv\dD(Transpose)?"
     r"|(Global)?(Max|Average)Pooling\dD|(ZeroPadding|Cropping|UpSampling)\dD"
     r"|LSTM|GRU|SimpleRNN|(MultiHead|Additive)?Attention"
-    r"|Add|Subtract|Multiply|TrueDivide|NotEqual|Average|Maximum|Minimum|Concatenate"
+    r"|Add|Subtract|Multiply|Average|Maximum|Minimum|Concatenate|Dot"
+)
+# Those of `keras.ops`. Some others, such as Reshape and Average, are named like a layer.
+_ROW_BY_ROW_OPERATIONS = re.compile(
+    r"Add|Subtract|Multiply|(True)?Divide|NotEqual|Maximum|Minimum|Concatenate|Softmax|Negative"
+    r"|Abs(olute)?|Square|Sqrt|Exp|Log|Relu|Gelu|Silu|Tanh|Sigmoid|Cast"
 )
 _ROW_BY_ROW_LOSSES = frozenset({
     "binary_crossentropy", "categorical_crossentropy", "huber", "mean_absolute_error",
@@ -35,9 +41,9 @@ def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> b
         return False
     name, inner = type(model).__name__, None
     if name in ("Functional", "Sequential"):
-        inner = [
-            node.operation for node in keras_internals.graph_nodes(model) or ()
-        ] or model.layers
+        if not all(map(_leaves_first_axis_alone, keras_internals.graph_nodes(model) or ())):
+            return False
+        inner = model.layers
     elif name == "Bidirectional":
         inner = [model.forward_layer, model.backward_layer]
     if inner is not None:
@@ -46,27 +52,71 @@ def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> b
         )
     if name == "BatchNormalization":
         return but_for_batch_norm and model.axis == -1
-    activation = getattr(model, "activation", None)
+    activations = [getattr(model, name, None) for name in ("activation", "recurrent_activation")]
     return (
         bool(_ROW_BY_ROW_LAYERS.fullmatch(name))
         and 0 not in np.ravel(getattr(model, "axis", -1))
         and not getattr(model, "stateful", False)
-        and (activation is None or _is_stock(activation))
+        and all(map(_is_stock, filter(None, activations)))
     )
 
 
-def loss_keeps_rows_apart(model: Any, outputs: Any) -> bool:
-    """`outputs` stand for the model's, by their structure and shape."""
-    if model.loss is None or isinstance(model.loss, dict | list | tuple):
+def knows_all_operations(model: Any) -> bool:
+    """Whether each call of `keras.ops` in the model's graph, at any depth, is of a listed kind."""
+    return all(
+        _is_known_operation(node.operation)
+        for layer in keras_internals.all_layers(model)
+        for node in keras_internals.graph_nodes(layer) or ()
+        if not isinstance(node.operation, keras.Layer)
+    )
+
+
+def can_mix_clients(model: Any, num_penalties: int) -> bool:
+    """Whether a client is scored as it would be alone, when others' examples share its batch."""
+    return (
+        not has_input_penalty(model, num_penalties)
+        and has_stock_compute_loss(model)
+        and (keras_internals.is_keras_2() or layers_keep_rows_apart(model, but_for_batch_norm=True))
+    )
+
+
+def _is_known_operation(operation: Any) -> bool:
+    kind = type(operation)
+    return _is_stock(kind) and bool(_ROW_BY_ROW_OPERATIONS.fullmatch(kind.__name__))
+
+
+def _leaves_first_axis_alone(node: Any) -> bool:
+    operation, axis = node.operation, getattr(node.operation, "axis", -1)
+    ranks = {len(tensor.shape) for tensor in node.input_tensors}
+    if not isinstance(operation, keras.Layer):
+        # Broadcasting between two ranks would lay the rows along another axis.
+        ranks |= {len(tensor.shape) for tensor in node.outputs}
+        if not _is_known_operation(operation) or len(ranks) > 1 or axis is None:
+            return False
+    has_axis = hasattr(operation, "axis") or hasattr(operation, "activation")
+    return not has_axis or all(
+        first not in np.ravel(axis) for rank in ranks for first in (0, -rank)
+    )
+
+
+def loss_keeps_rows_apart(model: Any, outputs: Any, y: Any, sample_weight: Any = None) -> bool:
+    """The arrays stand for a batch's, by their structure and shapes."""
+    arrays = [outputs, y] if sample_weight is None else [outputs, y, sample_weight]
+    if model.loss is None or any(map(keras.tree.is_nested, [model.loss, *arrays])):
         return False
     loss = keras.losses.get(model.loss)
     function = keras_internals.wrapped_function(loss)
+    name, rank = getattr(function, "__name__", ""), len(outputs.shape)
+    # The mask lacks the outputs' last axis, and so must the loss's values and their weights.
+    label_ranks = (1, 2) if rank == 2 else (rank - name.startswith("sparse"),)
     return (
         has_stock_compute_loss(model)
-        and len(getattr(outputs, "shape", ())) >= 2  # The last axis is reduced, so not the rows.
+        and rank >= 2
+        and len(y.shape) in label_ranks
+        and (sample_weight is None or len(sample_weight.shape) == rank - 1)
         and _is_stock(loss)
         and _is_stock(function)
-        and getattr(function, "__name__", "") in _ROW_BY_ROW_LOSSES
+        and name in _ROW_BY_ROW_LOSSES
         and getattr(loss, "reduction", "mean") in ("mean", "sum", "sum_over_batch_size")
         and getattr(loss, "axis", -1) == -1
     )

@@ -13,6 +13,7 @@ import xxhash
 
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
+from fedtrain.models import keras_internals
 
 
 def save_keras(model: Any, path: Path) -> None:
@@ -76,9 +77,32 @@ def _keep_stock_objectives(model: Any) -> None:
     if loss is None or not _is_stock(loss):
         model.compile(optimizer="sgd")
         return
-    stock = [metric for metric in metrics if _is_stock(metric)] if type(metrics) is list else []
-    loss, stock = keras.utils.deserialize_keras_object([loss, stock])
-    model.compile(optimizer="sgd", loss=loss, metrics=stock)
+    arguments = {
+        "loss": loss,
+        "loss_weights": config.get("loss_weights"),
+        "metrics": _stock_metrics(metrics, _has_several_outputs(model)) or [],
+        "weighted_metrics": _stock_metrics(
+            config.get("weighted_metrics"), _has_several_outputs(model)
+        ),
+    }
+    model.compile(optimizer="sgd", **keras.utils.deserialize_keras_object(arguments))
+
+
+def _has_several_outputs(model: Any) -> bool:
+    outputs = getattr(model, "outputs", None) or keras_internals.output_losses(model)
+    return len(outputs) > 1
+
+
+def _stock_metrics(config: Any, by_output: bool = False) -> Any:
+    """Leaves the others out. Where there is an entry for each output, each keeps its place."""
+    if isinstance(config, dict) and config.get("class_name") == "__tuple__":
+        config = list(config["config"]["value"])
+    if isinstance(config, dict) and "class_name" not in config:
+        return {output: _stock_metrics(each) for output, each in config.items()}
+    if isinstance(config, list | tuple):
+        kept = [*map(_stock_metrics, config)]
+        return kept if by_output else [each for each in kept if each]
+    return config if _is_stock(config) else []
 
 
 def _is_stock(config: Any) -> bool:

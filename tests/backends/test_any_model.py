@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from fedtrain.algorithms.work import ClientWork
+from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import take_rows
 from fedtrain.models.building import build_model
-from fedtrain.models.keras_optimizer import KerasOptimizer
+from fedtrain.models.keras_optimizer import KerasOptimizer, from_object, name_weights
 from tests.backends.rounds import (
     RATE,
     batches_of,
@@ -77,6 +78,11 @@ def kernel_read_by_an_operation(keras):
     return keras.Model(inputs, keras.layers.Dense(3)(decoded))
 
 
+def kernel_read_by_an_activation(keras):
+    first = keras.layers.Dense(4)
+    return stack(keras, first, keras.layers.Activation(lambda x: x * first.kernel[0]))
+
+
 def rows_mixed_by_an_operation(keras):
     inputs = keras.Input((WIDE,))
     hidden = keras.layers.Dense(4)(inputs)
@@ -125,6 +131,7 @@ def assert_trains_as_keras_does(engine, model_fn, optimizer, client, tolerance=1
         frozen_and_batch_norm,
         rescaled_with_shortcut,
         kernel_read_by_an_operation,
+        kernel_read_by_an_activation,
         rows_mixed_by_an_operation,
         gru,
         small_patches_and_many_channels,
@@ -163,6 +170,48 @@ def test_a_keras_optimizer_steps_as_it_does_in_keras(keras, name, options):
             assert_trains_as_keras_does(engine, model_fn, optimizer, client, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_an_optimizer_goes_by_the_names_of_weights(keras, name):
+    def model_fn():
+        return compiled(stack(keras, keras.layers.Dense(4, bias_initializer="ones", name="first")))
+
+    def optimizer():
+        options = {"exclude_layers": ["first"]} if name == "Muon" else {"loss_scale_factor": 8.0}
+        made = getattr(keras.optimizers, name)(RATE, weight_decay=0.5, epsilon=0.01, **options)
+        made.exclude_from_weight_decay(var_names=["bias"])
+        return made
+
+    rule, _ = from_object(optimizer())
+    name_weights([rule], model_fn, seed=0)
+    (client,) = make_clients([8], (WIDE,))
+    with open_engine(model_fn, batch_size=4, optimizer=rule) as engine:
+        assert_trains_as_keras_does(engine, model_fn, optimizer(), client, 1e-4)
+
+    by_variable = optimizer()
+    by_variable.exclude_from_weight_decay(var_list=model_fn().weights)
+    with pytest.raises(UsageError, match="var_names="):
+        from_object(by_variable)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [1e-8, 100.0])  # It underflows unscaled, or overflows scaled.
+def test_float16_steps_as_float32_does(keras, factor):
+    def delta(dtype):
+        def model_fn():
+            layer = keras.layers.Dense(3, kernel_initializer="zeros", dtype=dtype)
+            model = keras.Sequential([keras.Input((6,)), layer])
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            model.compile(loss=loss, loss_weights=factor)
+            return model
+
+        with open_engine(model_fn, batch_size=4) as engine:
+            return mean_delta(first_round(engine, make_clients([3, 4])))[0]
+
+    expected = delta("float32")
+    np.testing.assert_allclose(delta("mixed_float16"), expected, atol=np.abs(expected).max() / 100)
+
+
 @pytest.mark.parametrize(
     ("loss", "options", "metric", "pads"),
     [
@@ -190,7 +239,7 @@ def test_a_ragged_batch_counts_for_its_own_rows(keras, loss, options, metric, pa
     if BACKEND == "tensorflow":
         from fedtrain.backends.tensorflow.xla_rule import ignores_masked_rows
 
-        assert ignores_masked_rows(model) == pads
+        assert ignores_masked_rows(model, client.y) == pads
 
 
 @pytest.mark.slow

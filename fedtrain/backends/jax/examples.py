@@ -14,10 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedtrain.backends.batching import ClientBatches, bytes_a_row, pack, padded_rows
+from fedtrain.backends.batching import ClientBatches, bytes_a_row, pack, padded_rows, with_weights
 from fedtrain.backends.jax import memory
 from fedtrain.backends.jax.programs import Programs, round_up
-from fedtrain.data.clients import ArrayClient, Client, Examples, join_rows, map_examples, take_rows
+from fedtrain.data.clients import (
+    ArrayClient,
+    Client,
+    Examples,
+    count_rows,
+    join_rows,
+    map_examples,
+    take_rows,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +41,7 @@ def from_host(
 ) -> Examples:
     """Returns the clients' examples end to end, and padded, for a block of `count` places."""
     examples = [client.examples for client in clients]
-    total = sum(len(y) for _, y in examples)
+    total = sum(map(count_rows, examples))
     if not on_gpu:
         wanted = _capacity(examples[0], total, count * _SMALL_CLIENT_BYTES)
         joined = _joined(examples, padded_rows(examples[0], total, wanted))
@@ -61,11 +69,13 @@ class HeldExamples:
 
     def stand_in(self, client: Client, with_labels: bool) -> Client:
         """Returns the client with examples that are all zeros, and take no memory."""
-        x, y = self._blanks[client.num_examples]
-        return ArrayClient(client.id, x, client.load()[1] if with_labels else y)
+        x, y, weights = with_weights(self._blanks[client.num_examples])
+        return ArrayClient(
+            client.id, x, client.load()[1] if with_labels else y, sample_weight=weights
+        )
 
     def of_block(self, programs: Programs, clients: Sequence[ClientBatches]) -> Examples:
-        sizes = np.array([len(client.examples[1]) for client in clients])
+        sizes = np.array([count_rows(client.examples) for client in clients])
         firsts = np.array([self._firsts[client.client_id] for client in clients])
         rows = np.arange(sizes.sum()) + np.repeat(firsts - (sizes.cumsum() - sizes), sizes)
         return _gathered(programs, self._copies[programs.device], rows)
@@ -75,7 +85,7 @@ class HeldExamples:
         sample = population[:: max(len(population) // _CLIENTS_SAMPLED, 1)]
         if (first := next(pack(sample, 1), None)) is None:
             return None
-        row = first.x, first.y
+        row = first.examples
 
         def fits(num_rows: float) -> bool:
             size = int(num_rows * bytes_a_row(row))
@@ -99,7 +109,7 @@ class HeldExamples:
         zeros = functools.partial(_zeros, total + -total % chunk)
         held = programs.run(("zeros", total), zeros, row)
         for place, batch in enumerate(pack(clients, chunk)):
-            rows = _joined([(batch.x, batch.y)], chunk)
+            rows = _joined([batch.examples], chunk)
             held = programs.run("write", _written, held, rows, place * chunk, donate_argnums=0)
         return jax.block_until_ready(held)
 
@@ -109,7 +119,7 @@ def _capacity(examples: Examples, total: int, small_bytes: int) -> int:
 
 
 def _joined(examples: Sequence[Examples], num_rows: int) -> Examples:
-    spare = num_rows - sum(len(y) for _, y in examples)
+    spare = num_rows - sum(map(count_rows, examples))
     zeros = map_examples(lambda a: np.zeros((spare, *a.shape[1:]), a.dtype), examples[0])
     return join_rows(*examples, *[zeros] * bool(spare))
 

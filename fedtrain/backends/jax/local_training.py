@@ -13,7 +13,7 @@ from fedtrain.backends.batching import ClientBatches, padded_rows
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.jax.programs import round_up
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
-from fedtrain.data.clients import Examples, take_rows
+from fedtrain.data.clients import Examples, count_rows, take_rows
 
 _SMALL_TABLE = 2**16  # Padding `Schedule.rows` up to this costs less than compiling another shape.
 
@@ -64,7 +64,7 @@ class Schedule(NamedTuple):
         # All of the block's steps at once, since a round may have thousands of small clients.
         is_taken = np.arange(steps) < new.num_steps[:, None]
         new.sizes[is_taken] = taken = np.array([n for client in clients for n in client.sizes])
-        firsts = np.cumsum([0, *(len(client.examples[1]) for client in clients[:-1])])
+        firsts = np.cumsum([0, *(count_rows(client.examples) for client in clients[:-1])])
         order = np.concatenate([client.order for client in clients])
         order += np.repeat(firsts, new.num_examples[used])
         ends = taken.cumsum()[:, None]

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from fedtrain.backends.batching import with_weights
 from fedtrain.backends.jax import logits
 from fedtrain.backends.jax.programs import explaining_traces
 from fedtrain.backends.pure_model import ModelState, PureModel
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples, count_rows, map_examples
+from fedtrain.data.clients import Examples, count_rows
 from fedtrain.models import keras_internals, padding
 
 
@@ -29,7 +30,7 @@ class JaxModel(PureModel):
     def __init__(self, model: keras.Model, example: Examples, seed_generator: Any = None) -> None:
         super().__init__(model, example, seed_generator)
         self.pads_layers = padding.layers_keep_rows_apart(model, but_for_batch_norm=True)
-        self.pads_objectives = padding.loss_keeps_rows_apart(model, self.outputs)
+        self.pads_objectives = padding.loss_keeps_rows_apart(model, self.outputs, *example[1:])
         self.pads_objectives &= padding.metrics_add_up_by_row(model)
 
     def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
@@ -47,7 +48,7 @@ class JaxModel(PureModel):
         with logits.used_by_losses(), super().holding(trainable, state) as read_state:
             yield read_state
 
-    def gradients_of(
+    def differentiate(
         self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
     ) -> tuple[Arrays, Any]:
         def summed(weights: Arrays) -> tuple[Any, Any]:
@@ -63,31 +64,32 @@ class JaxModel(PureModel):
     def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
         if (is_real := _real_rows(batch, num_rows)) is not None:
             outputs = with_rows_masked(outputs, keras_internals.mask_of(outputs), is_real)
-        return keras_internals.total_loss(self.model, *batch, outputs, training=True)
+        return super().batch_loss(batch, outputs, num_rows)
 
     def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
         if (is_real := _real_rows(batch, num_rows)) is None:
-            self.model.compute_metrics(*batch, outputs)
+            super().update_metrics(batch, outputs, num_rows)
             return
-        mask, outputs = keras_internals.mask_of(outputs), jax.lax.stop_gradient(outputs)
-        added = self.add_rows(self.empty_metrics(), batch[1], outputs, mask, is_real)
+        masks, outputs = masks_of(outputs), jax.lax.stop_gradient(outputs)
+        _, y, weights = with_weights(batch)
+        added = self.add_rows(self.empty_metrics(), is_real, y, weights, outputs, masks)
         for variable, value in zip(self.state.metrics, added, strict=True):
             variable.assign_add(value)
 
-    def add_batch(self, metrics: Arrays, y: Any, outputs: Any, mask: Any) -> Arrays:
-        """Returns the metrics' variables after a batch. `mask` is None or as Keras's."""
+    def add_batch(self, metrics: Arrays, y: Any, weights: Any, outputs: Any, masks: Any) -> Arrays:
+        """Returns the metrics' variables after a batch. `masks` are as `masks_of` gives them."""
         with self.holding_metrics(metrics) as scope:
             if compiled := keras_internals.compiled_metrics(self.model):
-                compiled.update_state(y, with_mask(outputs, mask))
+                compiled.update_state(y, with_masks(outputs, masks), weights)
         return [scope.get_current_value(variable) for variable in self.state.metrics]
 
-    def add_rows(self, metrics: Arrays, y: Any, outputs: Any, mask: Any, is_real: Any) -> Arrays:
+    def add_rows(self, metrics: Arrays, is_real: Any, *batch: Any) -> Arrays:
         """Like `add_batch`, for the real rows alone. Many metrics would pay a mask no heed."""
 
         def of_one_row(*row: Any) -> Arrays:
-            return self.add_batch(self.empty_metrics(), *map_examples(lambda a: a[None], row))
+            return self.add_batch(self.empty_metrics(), *jax.tree.map(lambda a: a[None], row))
 
-        each = jax.vmap(of_one_row)(y, outputs, mask)
+        each = jax.vmap(of_one_row)(*batch)
         return [total + sum_where(is_real, rows) for total, rows in zip(metrics, each, strict=True)]
 
     @contextlib.contextmanager
@@ -108,7 +110,17 @@ class JaxModel(PureModel):
                 del vars(layer)["call"]
 
 
-def with_mask(outputs: Any, mask: Any) -> Any:
+def masks_of(outputs: Any) -> list[Any]:
+    """Returns Keras's mask, or None, for each array of the outputs."""
+    return [*map(keras_internals.mask_of, jax.tree.leaves(outputs))]
+
+
+def with_masks(outputs: Any, masks: Any) -> Any:
+    arrays, structure = jax.tree.flatten(outputs)
+    return jax.tree.unflatten(structure, map(_with_mask, arrays, masks))
+
+
+def _with_mask(outputs: Any, mask: Any) -> Any:
     """Returns the outputs as a new array, which carries this mask and no other."""
     if mask is None:
         return outputs
@@ -119,7 +131,7 @@ def with_mask(outputs: Any, mask: Any) -> Any:
 
 
 def with_rows_masked(outputs: Any, mask: Any, is_real: Any) -> Any:
-    return with_mask(outputs, _row_mask(outputs, mask, is_real))
+    return _with_mask(outputs, _row_mask(outputs, mask, is_real))
 
 
 def sum_where(counts: Any, array: Any) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from fedtrain.backends import metric_values
 from fedtrain.backends.batching import Batch, bytes_a_row, padded_rows
 from fedtrain.backends.jax import logits, memory, widths
-from fedtrain.backends.jax.model import JaxModel, with_mask, with_rows_masked
+from fedtrain.backends.jax.model import JaxModel, masks_of, with_masks, with_rows_masked
 from fedtrain.backends.jax.programs import Programs, round_up
 from fedtrain.backends.protocol import Forward, ScoringSetup
 from fedtrain.backends.pure_model import ModelState
@@ -23,7 +23,7 @@ from fedtrain.core.device import on_host
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import count_rows, map_examples, take_rows
 from fedtrain.models import keras_internals, padding
-from fedtrain.models.building import KERAS_LOCK, has_input_penalty
+from fedtrain.models.building import KERAS_LOCK
 
 _FEWEST_ROWS = 32  # Padding up to this costs less than compiling another shape.
 _SMALL_PIECE = 128  # On a GPU, pieces of up to so many rows are scored together.
@@ -46,13 +46,13 @@ class JaxScorer:
 
     def __init__(self, setup: ScoringSetup, on_gpu: bool) -> None:
         self._setup, self._programs, self._on_gpu = setup, Programs(), on_gpu
-        sample = setup.sample.x, setup.sample.y
+        sample = setup.sample.examples
         with KERAS_LOCK:
             self._model = JaxModel(setup.model, sample, setup.seed_generator)
             jax.eval_shape(self._trace_forward, *self._variables(), *sample)
             self.empty_state = [np.zeros(v.shape, v.dtype) for v in self._model.state.metrics]
             jax.eval_shape(self._trace_results, self.empty_state)
-        self._pads_batches = self._model.pads_layers and self.mixes_clients
+        self._pads_batches = self.mixes_clients
         self.batch_size = setup.batch_size
         if on_gpu and self._pads_batches:
             self.batch_size = widths.evaluation_batch_size(setup.model, setup.batch_size)
@@ -64,27 +64,28 @@ class JaxScorer:
         return dataclasses.replace(batch, x=jax.block_until_ready(jax.device_put(x, device)))
 
     def forward(self, batch: Batch) -> Forward:
-        x, y = self._padded(batch, batch.x), self._padded(batch, batch.y)
-        outputs, own_logits, mask, loss, penalty, seeds = self._programs.run(
-            "forward", self._trace_forward, *self._variables(), x, y
+        x, y, weights = (self._padded(batch, a) for a in (batch.x, batch.y, batch.sample_weight))
+        outputs, own_logits, masks, losses, penalty, seeds = self._programs.run(
+            "forward", self._trace_forward, *self._variables(), x, y, weights
         )
         if self.draws_random_numbers:
             for variable, value in zip(self._model.state.seeds, seeds, strict=True):
                 variable.assign(value)
         if self.mixes_clients:
-            arrays = y, outputs, own_logits, mask
-            loss = self._by_piece(self._trace_loss, arrays, batch.bounds, ())
-        outputs = _Rows(outputs, len(batch.y))
-        return Forward(outputs, () if mask is None else mask, np.ravel(loss), np.asarray(penalty))
+            arrays = y, weights, outputs, own_logits, masks
+            losses = self._by_piece(self._trace_losses, arrays, batch.bounds, ())
+        outputs = jax.tree.unflatten(self._structure, [_Rows(a, batch.num_rows) for a in outputs])
+        losses = np.reshape(losses, (len(batch.client_ids), -1))
+        return Forward(outputs, masks, losses, np.asarray(penalty))
 
     def score(
-        self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
+        self, state: list[Any], batch: Batch, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:
         if not self.metric_names:
             return state, np.zeros((len(bounds) - 1, 0))
-        mask = None if isinstance(forward.mask, tuple) else forward.mask
-        outputs = forward.outputs.padded
-        arrays = _filled(y, len(outputs)), outputs, mask
+        outputs = [rows.padded for rows in jax.tree.leaves(forward.outputs)]
+        targets = _filled((batch.y, batch.sample_weight), len(outputs[0]))
+        arrays = *targets, outputs, forward.masks
         pieces = self._by_piece(self._trace_metrics, arrays, bounds, state)
         return pieces[-1][0], np.array([values for _, values in pieces], np.float64)
 
@@ -94,8 +95,8 @@ class JaxScorer:
 
     def _padded(self, batch: Batch, arrays: Any) -> Any:
         """Returns a batch's inputs or labels at the size that the model is compiled for."""
-        size = len(batch.y)
-        if not self._pads_batches or count_rows(arrays) > size:
+        size = batch.num_rows
+        if arrays is None or not self._pads_batches or count_rows(arrays) > size:
             return arrays
         wanted = self.batch_size if self._on_gpu else self._rounded(size)
         return _filled(arrays, padded_rows(self._setup.sample.x, size, wanted))
@@ -132,7 +133,7 @@ class JaxScorer:
 
             return jax.vmap(of_piece)(states, spans)
 
-        whole, by_size = len(arrays[0]), collections.defaultdict(list)
+        whole, by_size = count_rows(arrays), collections.defaultdict(list)
         for place, (start, end) in enumerate(spans):
             by_size[_SMALL_PIECE if end - start <= _SMALL_PIECE < whole else whole].append(place)
         results: dict[int, Any] = {}
@@ -149,39 +150,56 @@ class JaxScorer:
                     results[place] = jax.tree.map(operator.itemgetter(row), stacked)
         return [results[place] for place in range(len(spans))]
 
-    def _trace_forward(self, trainable: Arrays, state: ModelState, x: Any, y: Any) -> Any:
-        model, loss = self._model.model, None
+    def _trace_forward(
+        self, trainable: Arrays, state: ModelState, x: Any, y: Any, weights: Any = None
+    ) -> Any:
+        """Here and below, the outputs and what goes with them are flat lists."""
+        model, losses = self._model.model, None
         with self._model.holding(trainable, state) as read_state:
-            outputs = jax.tree.leaves(keras_internals.call(model, x, training=False))[0]
-            mask = y != 0 if self._setup.ignores_padding else keras_internals.mask_of(outputs)
+            outputs = keras_internals.call(model, x, training=False)
+            masks = masks_of(outputs)
+            if self._setup.ignores_padding:
+                masks[0] = y != 0
             penalties = [jnp.sum(term).astype(jnp.float32) for term in model.losses]
             penalty = sum(penalties, jnp.zeros(()))
+            self.mixes_clients = padding.can_mix_clients(model, len(penalties))
             # A loss of the model's own may need anything from this pass, so it is taken here.
-            self.mixes_clients = padding.has_stock_compute_loss(model)
-            self.mixes_clients &= not has_input_penalty(model, len(penalties))
             if not self.mixes_clients:
-                masked = with_mask(outputs, mask)
-                loss = keras_internals.total_loss(model, x, y, masked, training=False) - penalty
+                with keras_internals.output_losses_diverted(model) as each:
+                    loss = keras_internals.total_loss(
+                        model, x, y, with_masks(outputs, masks), weights, training=False
+                    )
+                losses = _means([loss - penalty, *each])
         seeds = read_state().seeds
         self.draws_random_numbers = any(a is not b for a, b in zip(seeds, state.seeds, strict=True))
-        return outputs, logits.logits_of(outputs), mask, loss, penalty, seeds
+        arrays, self._structure = jax.tree.flatten(outputs)
+        arrays = [a if a.ndim else jnp.full(count_rows(x), a) for a in arrays]
+        return arrays, [*map(logits.logits_of, arrays)], masks, losses, penalty, seeds
 
-    def _trace_loss(
-        self, _: Any, y: Any, outputs: Any, own_logits: logits.Logits, mask: Any, num_rows: Any
+    def _trace_losses(
+        self, _: Any, y: Any, weights: Any, arrays: Any, own_logits: Any, masks: Any, num_rows: Any
     ) -> Any:
-        logits.attach(outputs, own_logits)
+        for pair in zip(arrays, own_logits, strict=True):
+            logits.attach(*pair)
+        model, outputs = self._model.model, jax.tree.unflatten(self._structure, arrays)
         if num_rows is None:
-            outputs = with_mask(outputs, mask)
+            outputs = with_masks(outputs, masks)
         else:
-            outputs = with_rows_masked(outputs, mask, jnp.arange(len(y)) < num_rows)
-        with self._model.holding(*self._variables()):  # Keras may track losses in variables.
-            return keras_internals.compiled_loss(self._model.model, y, outputs).mean()
+            outputs = with_rows_masked(outputs, masks[0], jnp.arange(len(y)) < num_rows)
+        with (
+            self._model.holding(*self._variables()),
+            keras_internals.output_losses_diverted(model) as each,
+        ):
+            return _means([keras_internals.compiled_loss(model, y, outputs, weights), *each])
 
-    def _trace_metrics(self, state: Arrays, y: Any, outputs: Any, mask: Any, num_rows: Any) -> Any:
+    def _trace_metrics(
+        self, state: Arrays, y: Any, weights: Any, arrays: Any, masks: Any, num_rows: Any
+    ) -> Any:
+        batch = y, weights, jax.tree.unflatten(self._structure, arrays), masks
         if num_rows is None:
-            state = self._model.add_batch(state, y, outputs, mask)
+            state = self._model.add_batch(state, *batch)
         else:
-            state = self._model.add_rows(state, y, outputs, mask, jnp.arange(len(y)) < num_rows)
+            state = self._model.add_rows(state, jnp.arange(len(y)) < num_rows, *batch)
         return state, self._trace_results(state)
 
     def _trace_results(self, state: Arrays) -> list[Any]:
@@ -189,6 +207,10 @@ class JaxScorer:
             results = metric_values.of_compiled_metrics(self._model.model)
         self.metric_names = list(results)
         return list(results.values())
+
+
+def _means(losses: list[Any]) -> Any:
+    return jnp.stack([jnp.mean(loss).astype(jnp.float32) for loss in losses])
 
 
 def _filled(arrays: Any, num_rows: int) -> Any:

@@ -114,13 +114,8 @@ class TensorFlowBackend:
 
     def save_saved_model(self, model: Any, path: Path, task: Task) -> None:
         import keras
-        import tensorflow as tf
 
-        shapes, dtypes = task.input_shape, task.input_dtype
-        if isinstance(shapes, dict):
-            spec = {key: tf.TensorSpec((None, *shapes[key]), dtypes[key], key) for key in shapes}
-        else:
-            spec = tf.TensorSpec((None, *shapes), dtypes, "inputs")
+        spec = _input_spec(task.input_shape, task.input_dtype)
         with user_code.blaming("Exporting a SavedModel"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if not is_keras_2():
@@ -131,3 +126,16 @@ class TensorFlowBackend:
             archive.add_endpoint("serve", lambda x: model(x, training=False), [spec])
             with contextlib.redirect_stdout(io.StringIO()):
                 archive.write_out(str(path))
+
+
+def _input_spec(shapes: Any, dtypes: Any, name: str = "") -> Any:
+    """Each array is named by its keys, and else as `inputs`, or `inputs_0`, `inputs_1`..."""
+    import tensorflow as tf
+
+    if isinstance(dtypes, dict):
+        prefix = name and f"{name}_"
+        return {key: _input_spec(shapes[key], dtypes[key], f"{prefix}{key}") for key in dtypes}
+    name = name or "inputs"
+    if isinstance(dtypes, tuple | list):
+        return [_input_spec(shapes[i], dtype, f"{name}_{i}") for i, dtype in enumerate(dtypes)]
+    return tf.TensorSpec((None, *shapes), dtypes, name)

@@ -12,7 +12,7 @@ from fedtrain.backends.batching import ClientBatches, rows_of_padding
 from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage, add_scaled
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
-from fedtrain.data.clients import Examples, join_rows, map_examples
+from fedtrain.data.clients import Examples, count_rows, join_rows, map_examples
 from fedtrain.models.building import KERAS_LOCK
 
 # XLA compiles once for each shape, so a call is given one of these numbers of batches, and skips
@@ -37,7 +37,7 @@ class BlockData(NamedTuple):
     def of(
         cls, clients: Sequence[ClientBatches], weights: Sequence[float], xla_sizes: range
     ) -> "BlockData":
-        first_rows = _starts([len(one.examples[1]) for one in clients])
+        first_rows = _starts([count_rows(one.examples) for one in clients])
         in_xla = [[*itertools.takewhile(xla_sizes.__contains__, one.sizes)] for one in clients]
         orders = [one.order + first for one, first in zip(clients, first_rows, strict=False)]
         return cls(
@@ -76,7 +76,11 @@ class BlockFunction:
         model, size = steps.model.model, steps.setup.local.batch_size
         uses_xla = xla_rule.uses_xla(model, size)
         self._spare_batches = rows_of_padding(examples) // abs(size)
-        self._pads = uses_xla and self._spare_batches > 0 and xla_rule.ignores_masked_rows(model)
+        self._pads = (
+            uses_xla
+            and self._spare_batches > 0
+            and xla_rule.ignores_masked_rows(model, *examples[1:])
+        )
         self._xla_sizes = range(1 if self._pads else size, size + 1) if uses_xla else range(0)
         self._convolves = xla_rule.convolves(model)
         lengths = _STEPS_PER_CALL_WITH_CONVOLUTIONS if self._convolves else _STEPS_PER_CALL

@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from fedtrain.backends.pure_model import PureModel
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples
 from fedtrain.models import keras_internals
 
 
@@ -15,7 +14,7 @@ class TensorFlowModel(PureModel):
     def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
         return function(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
 
-    def gradients_of(
+    def differentiate(
         self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays
     ) -> tuple[Arrays, Any]:
         weights = [tf.identity(weight) for weight in weights]
@@ -34,9 +33,3 @@ class TensorFlowModel(PureModel):
         if num_rows is not None:  # Then the model is one whose loss and metrics heed a mask.
             keras_internals.set_mask(outputs, tf.range(tf.shape(outputs)[0]) < num_rows)
         return outputs
-
-    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
-        return keras_internals.total_loss(self.model, *batch, outputs, training=True)
-
-    def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
-        self.model.compute_metrics(*batch, outputs)

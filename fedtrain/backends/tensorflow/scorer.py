@@ -1,4 +1,4 @@
-"""A Keras model's forward pass, loss and metrics as two graphs, each traced once.
+"""A Keras model's forward pass, loss and metrics as two graphs, traced once for a shape of example.
 
 `forward` changes nothing, so threads share it. `score` runs the model's own metric objects, and
 takes their state in and out as values, so that one set serves both a client and the whole.
@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from fedtrain.backends import metric_values
-from fedtrain.backends.batching import Batch
+from fedtrain.backends.batching import Batch, with_weights
 from fedtrain.backends.protocol import Forward, ScoringSetup
 from fedtrain.backends.tensorflow import kernels
-from fedtrain.data.clients import take_rows
-from fedtrain.models import keras_internals
-from fedtrain.models.building import KERAS_LOCK, has_input_penalty
+from fedtrain.data.clients import Examples, first_array, layout_of, map_examples, take_rows
+from fedtrain.models import keras_internals, padding
+from fedtrain.models.building import KERAS_LOCK
 
 
 class TensorFlowScorer:
@@ -28,81 +28,100 @@ class TensorFlowScorer:
         self._model, self._ignore_padding = model, setup.ignores_padding
         self.mixes_clients = True
         self.metric_names: list[str] = []
-        inputs = (batch.x, batch.y, batch.bounds)
-        with keras_internals.unseeded_draws_from(setup.seed_generator):
-            self._forward = _trace(self._trace_forward, *_specs(inputs))
+        self._seed_generator = setup.seed_generator
+        self._graphs: dict[tuple[Any, str], Any] = {}
+        first = self.forward(batch)
+        if first.losses.shape[1] <= len(keras_internals.output_losses(model)):
+            self._graphs.clear()  # Only that trace made Keras pair the outputs with their losses.
+            first = self.forward(batch)
         self.draws_random_numbers = any(
-            op.type == "AssignVariableOp" for op in self._forward.graph.get_operations()
+            op.type == "AssignVariableOp"
+            for function in self._graphs.values()
+            for op in function.graph.get_operations()
         )
 
         self._metrics = keras_internals.compiled_metrics(model)
-        first = self.forward(batch)
         self._variables = []
         if self._metrics is not None:
-            self._metrics.update_state(
-                tf.constant(batch.y), _with_mask(first.outputs, first.mask, slice(None))
-            )
+            y, *weights = _tensors(batch.targets)
+            outputs = _with_masks(first.outputs, first.masks, slice(None))
+            self._metrics.update_state(y, outputs, *weights)
             self._metrics.reset_state()
             self._variables = [v for metric in self._metrics.metrics for v in metric.variables]
-        self.empty_state = self._read_state()
-        self._score = _trace(
-            self._trace_score,
-            [tf.TensorSpec.from_tensor(value) for value in self.empty_state],
-            *_specs((batch.y, first.outputs, first.mask, batch.bounds)),
-        )
+            self.empty_state = self._read_state()
+            self._run_score(self.empty_state, batch, first, batch.bounds)  # It finds the names.
+        else:
+            self.empty_state = []
 
     def hold(self, batch: Batch) -> None:
         return None
 
     def forward(self, batch: Batch) -> Forward:
-        inputs = tf.nest.map_structure(tf.convert_to_tensor, (batch.x, batch.y, batch.bounds))
-        return self._forward(*inputs)
+        inputs = _tensors((batch.examples, batch.bounds))
+        key = "forward", layout_of(batch.examples)
+        if key not in self._graphs:
+            with KERAS_LOCK, keras_internals.unseeded_draws_from(self._seed_generator):
+                self._graphs[key] = _trace(self._trace_forward, *_specs(inputs))
+        return self._graphs[key](*inputs)
 
     def score(
-        self, state: list[Any], y: np.ndarray, forward: Forward, bounds: np.ndarray
+        self, state: list[Any], batch: Batch, forward: Forward, bounds: np.ndarray
     ) -> tuple[list[Any], np.ndarray]:
         if not self.metric_names:
             return state, np.zeros((len(bounds) - 1, 0))
-        state, results = self._score(
-            state, tf.constant(y), forward.outputs, forward.mask, tf.constant(bounds)
-        )
+        state, results = self._run_score(state, batch, forward, bounds)
         return state, results.numpy()
 
-    def _trace_forward(self, x: Any, y: Any, bounds: Any) -> Forward:
-        model = self._model
-        outputs = model(x, training=False)
-        if tf.nest.is_nested(outputs):
-            outputs = tf.nest.flatten(outputs)[0]
-        mask = tf.not_equal(y, 0) if self._ignore_padding else keras_internals.mask_of(outputs)
-        mask = () if mask is None else mask
+    def _run_score(
+        self, state: list[Any], batch: Batch, forward: Forward, bounds: np.ndarray
+    ) -> tuple[list[Any], Any]:
+        inputs = _tensors(batch.targets), forward.outputs, forward.masks, tf.constant(bounds)
+        key = "score", layout_of(batch.examples)
+        if key not in self._graphs:
+            state_specs = [tf.TensorSpec.from_tensor(value) for value in self.empty_state]
+            self._graphs[key] = _trace(self._trace_score, state_specs, *_specs(inputs))
+        return self._graphs[key](state, *inputs)
+
+    def _trace_forward(self, examples: Examples, bounds: Any) -> Forward:
+        model, (x, y, *_) = self._model, examples
+        outputs = keras_internals.call(model, x, training=False)
+        masks = [*map(keras_internals.mask_of, tf.nest.flatten(outputs))]
+        if self._ignore_padding:
+            masks[0] = tf.not_equal(y, 0)
+        masks = [() if mask is None else mask for mask in masks]
         penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in model.losses]
         penalty = tf.add_n([tf.zeros([]), *penalties])
-        self.mixes_clients = not has_input_penalty(model, len(penalties))
+        self.mixes_clients = padding.can_mix_clients(model, len(penalties))
 
-        def piece_loss(piece: Any) -> Any:
+        def piece_losses(piece: Any) -> Any:
             rows = slice(bounds[piece], bounds[piece + 1])
-            predicted = _with_mask(outputs, mask, rows)
-            loss = keras_internals.total_loss(
-                model, take_rows(x, rows), y[rows], predicted, training=False
-            )
-            return tf.cast(loss, tf.float32) - penalty
+            x, y, weights = with_weights(take_rows(examples, rows))
+            with keras_internals.output_losses_diverted(model) as each:
+                loss = keras_internals.total_loss(
+                    model, x, y, _with_masks(outputs, masks, rows), weights, training=False
+                )
+            loss, *each = (tf.reduce_mean(tf.cast(term, tf.float32)) for term in (loss, *each))
+            return tf.stack([loss - penalty, *each])
 
         pieces = tf.range(tf.size(bounds) - 1)
-        losses = tf.map_fn(piece_loss, pieces, fn_output_signature=tf.float32)
-        return Forward(outputs, mask, losses, penalty)
+        losses = tf.map_fn(piece_losses, pieces, fn_output_signature=tf.float32)
+        size = tf.shape(first_array(x))[:1]
+        outputs = tf.nest.map_structure(
+            lambda array: tf.fill(size, array) if array.shape.rank == 0 else array, outputs
+        )
+        return Forward(outputs, masks, losses, penalty)
 
     def _trace_score(
-        self, state: list[Any], y: Any, outputs: Any, mask: Any, bounds: Any
+        self, state: list[Any], targets: Any, outputs: Any, masks: Any, bounds: Any
     ) -> tuple[list[Any], Any]:
-        if self._metrics is None:
-            return state, tf.zeros([])
         num_pieces = tf.size(bounds) - 1
 
         def step(piece: Any, start: list[Any], _: list[Any], results: Any) -> tuple[Any, ...]:
             for variable, value in zip(self._variables, start, strict=True):
                 variable.assign(value)
             rows = slice(bounds[piece], bounds[piece + 1])
-            self._metrics.update_state(y[rows], _with_mask(outputs, mask, rows))
+            y, *weights = take_rows(targets, rows)
+            self._metrics.update_state(y, _with_masks(outputs, masks, rows), *weights)
             results = results.write(piece, self._read_results())
             return piece + 1, self.empty_state, self._read_state(), results
 
@@ -128,12 +147,19 @@ def _trace(function: Any, *specs: Any) -> Any:
         return tf.function(function).get_concrete_function(*specs)
 
 
-def _with_mask(outputs: Any, mask: Any, rows: slice) -> Any:
+def _with_masks(outputs: Any, masks: Any, rows: slice) -> Any:
     """Slices the outputs together with what Keras attaches to them for losses and metrics."""
-    piece = keras_internals.slice_with_logits(outputs, rows)
-    if tf.is_tensor(mask):
-        keras_internals.set_mask(piece, mask[rows])
-    return piece
+    pieces = []
+    for array, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
+        is_scalar = array.shape.rank == 0
+        pieces.append(array if is_scalar else keras_internals.slice_with_logits(array, rows))
+        if tf.is_tensor(mask):
+            keras_internals.set_mask(pieces[-1], mask[rows])
+    return tf.nest.pack_sequence_as(outputs, pieces)
+
+
+def _tensors(arrays: Any) -> Any:
+    return map_examples(tf.convert_to_tensor, arrays)
 
 
 def _specs(arrays: Any) -> Any:

@@ -17,6 +17,7 @@ _XLA_LAYERS = frozenset({
     "Multiply", "Normalization", "PReLU", "ReLU", "Rescaling", "Reshape", "Sequential", "Softmax",
     "Subtract",
 })  # fmt: skip
+_LAYER_PARTS = ("activation", "activity_regularizer")
 
 
 def uses_xla(model: Any, batch_size: int) -> bool:
@@ -25,19 +26,34 @@ def uses_xla(model: Any, batch_size: int) -> bool:
         return False
     layers = keras_internals.all_layers(model, include_self=False)
     config = keras_internals.compile_arguments(model)
-    return _is_stock([model, config.get("loss"), config.get("metrics"), layers]) and all(
-        type(layer).__name__ in _XLA_LAYERS or images.is_fast_in_xla(layer) for layer in layers
+    objectives = [config.get(name) for name in ("loss", "metrics", "weighted_metrics")]
+    return (
+        _is_stock([model, objectives, layers])
+        and all(
+            type(each).__name__ in _XLA_LAYERS or images.is_fast_in_xla(each) for each in layers
+        )
+        and padding.knows_all_operations(model)
     )
 
 
-def ignores_masked_rows(model: Any) -> bool:
+def has_only_stock_parts(model: Any) -> bool:
+    """Tells whether no activation, regulariser or constraint is the user's own code."""
+    layers = keras_internals.all_layers(model)
+    return _is_stock(
+        [getattr(layer, name, None) for layer in layers for name in _LAYER_PARTS]
+        + [[weight.regularizer, weight.constraint] for weight in model.weights]
+    )
+
+
+def ignores_masked_rows(model: Any, y: Any, sample_weight: Any = None) -> bool:
     """Tells whether a mask on a model's outputs is all that the padding of a batch needs."""
     outputs = getattr(model, "outputs", [])
     return (
         len(outputs) == 1
+        and not isinstance(getattr(model, "output", None), dict | list | tuple)
         and len(outputs[0].shape) == 2
         and padding.layers_keep_rows_apart(model)
-        and padding.loss_keeps_rows_apart(model, outputs[0])
+        and padding.loss_keeps_rows_apart(model, outputs[0], y, sample_weight)
         # Other kinds of metric pay a mask no heed.
         and all(isinstance(m, keras.metrics.MeanMetricWrapper) for m in padding.metrics_of(model))
     )

@@ -24,8 +24,14 @@ from fedtrain.data.clients import map_examples
 from fedtrain.models import keras_internals
 
 
-def tff_model_fn(model: Any, x: Any, y: Any) -> Callable[[], Any]:
+def tff_model_fn(model: Any, x: Any, y: Any, *sample_weight: Any) -> Callable[[], Any]:
     """Returns TFF's `model_fn`, for batches `(x, y, seed)` shaped like the examples given."""
+    if sample_weight or tf.nest.is_nested(y):
+        what = "sample weights" if sample_weight else "several targets"
+        raise UsageError(
+            f"--engine=tff cannot train with {what}.\n"
+            "Use --engine=local in the default environment."
+        )
     return functools.partial(_Model, _Traced(model, x, y))
 
 

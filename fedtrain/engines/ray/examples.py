@@ -76,5 +76,6 @@ def _map_arrays(function: Callable[[Any], Any], client: Client) -> Client:
     # A user's own arrays could change between rounds, so only ours are stored.
     if not isinstance(client, CompactClient):
         return client
-    x, y = map_examples(function, (client.x, client.y))
-    return dataclasses.replace(client, x=x, y=y)
+    fields = [name for name in ("x", "y", "sample_weight") if hasattr(client, name)]
+    arrays: Any = {name: map_examples(function, getattr(client, name)) for name in fields}
+    return dataclasses.replace(client, **arrays)

@@ -31,7 +31,7 @@ from fedtrain.backends.tensorflow.block import (
     round_up,
 )
 from fedtrain.core.state import Arrays
-from fedtrain.data.clients import Examples
+from fedtrain.data.clients import Examples, arrays_of
 from fedtrain.models import keras_internals
 
 _MOST_ROWS = 64  # In a group of steps. `X @ X.T` grows with its square.
@@ -72,10 +72,14 @@ class FirstDenseBlockFunction(BlockFunction):
             2 * size <= _MOST_ROWS
             and len(layer.input.shape) == 2
             and layer.input.shape[1] >= _FEWEST_INPUTS
-            and layer.dtype_policy.name == "float32"
+            and [array.ndim for array in arrays_of(examples[0])] == [len(model.inputs[0].shape)]
+            and all(each.dtype_policy.name == "float32" for each in chain[: first + 1])
             and any(variable is layer.kernel for variable in steps.model.trainable)
             and not (layer.kernel.regularizer or layer.kernel.constraint)
+            # Anything else that read the kernel would be given the offset in its place.
             and not _is_an_argument(layer.kernel, model)
+            and _num_owners(layer.kernel, model) == 1
+            and xla_rule.has_only_stock_parts(model)
         )
         return cls(steps, examples, chain[:first], layer) if applies else None
 
@@ -234,6 +238,11 @@ def _chain_from_input(model: Any) -> list[Any]:
         chain.append(node.operation)
         tensor = node.outputs[0]
     return chain
+
+
+def _num_owners(variable: Any, model: Any) -> int:
+    layers = keras_internals.all_layers(model)
+    return sum(any(value is variable for value in vars(layer).values()) for layer in layers)
 
 
 def _is_an_argument(variable: Any, model: Any) -> bool:
