@@ -11,12 +11,15 @@ __version__ = "0.2.0"
 # Each name's home, imported on first use so that `import fedtrain` stays instant.
 _PUBLIC_NAMES = {
     "ArrayClient": "fedtrain.data.clients",
+    "Attack": "fedtrain.algorithms.attacks.base",
     "ClientUpdate": "fedtrain.algorithms.contract",
+    "Combiner": "fedtrain.algorithms.aggregators.own",
     "FedAvg": "fedtrain.algorithms.fedavg",
     "FedtrainError": "fedtrain.core.errors",
     "STOP": "fedtrain.loop.hook_protocol",
     "Sampler": "fedtrain.algorithms.samplers",
     "ServerState": "fedtrain.core.state",
+    "Stage": "fedtrain.algorithms.aggregators.own",
     "UsageError": "fedtrain.core.errors",
     "create_process": "fedtrain.assembly.process",
     "define_flags": "fedtrain.cli.binaries",

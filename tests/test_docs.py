@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from fedtrain.assembly.config import ESCAPED, is_open_ended
+from fedtrain.assembly.own_classes import prefixes_of
 from fedtrain.cli.main import SUBCOMMANDS
 from tests.support import REPO, run_cli
 
@@ -105,9 +106,10 @@ def test_the_flags_exist(page, known_flags):
     """Ours are told from other programs' by their underscores. A page may define its own."""
     text = text_of(page)
     known = known_flags | set(re.findall(r"DEFINE_\w+\(\s*.(\w+)", text))
+    own = tuple(prefix for name in re.findall(r"class (\w+)", text) for prefix in prefixes_of(name))
     assert not [
         name
         for name in re.findall(r"(?<![\w-])--([a-z]+(?:_[a-z0-9]+)+)(?![\w<*])", text)
         if name not in known and name.removeprefix("no") not in known
-        if not is_open_ended(name.removeprefix("no"))
+        if not is_open_ended(name.removeprefix("no")) and not name.startswith(own)
     ]

@@ -29,6 +29,8 @@ Rows = Iterator[tuple[str, str]]
 _PROBE = f"{Path(__file__).with_name('probe_hook.py')}:probe"
 _MLP, _CROWD, _LSTM = WORKLOADS["mlp"], WORKLOADS["crowd"], WORKLOADS["lstm"]
 _CNN = WORKLOADS["cnn"]
+_ONE_PASS = ("FedNova", "FedDyn", "SCAFFOLD", "FedPer")
+_SEVERAL_PASSES = ("FedRep", "Ditto", "FedSAM", "MOON")
 
 
 class Sitting:
@@ -43,6 +45,7 @@ class Sitting:
     def algorithms(self) -> Rows:
         for label, flags in {
             "FedProx": {"algorithm": "fedprox", "proximal_strength": 0.01},
+            **{name: {"algorithm": name.lower()} for name in _ONE_PASS + _SEVERAL_PASSES},
             "client Adam": {"client_optimizer": "adam", "client_learning_rate": 0.001},
         }.items():
             yield (

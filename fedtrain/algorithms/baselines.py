@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork, Engine
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.state import ModelWeights, ServerState

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.kept import keeping, with_parts
 from fedtrain.algorithms.population import Places, Population
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.algorithms.sampling import check_distinct_ids, drops_out
-from fedtrain.algorithms.turns import with_parts
-from fedtrain.algorithms.work import ClientResults
+from fedtrain.core.arrays import weighted_sum
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ServerState
 
@@ -38,10 +39,10 @@ class BufferedProcess(FederatedProcess):
         places = sorted({turn["place"] for turn in began if not turn["reason"]})
         clients = [given[place] for place in places]
         check_distinct_ids(clients)
-        trained = self._run_clients(state, clients, keeps_each=True)
+        state, trained = self._run_clients(state, clients, keeps_each=True)
         for turn in began:
             turn |= {} if turn["reason"] else _outcome(turn["client"], trained, state)
-        state = with_parts(state, clients=state.algorithm_state["clients"] | trained.client_states)
+        state = keeping(state, trained.client_states)
 
         usable = [turn for turn in ended if not turn["reason"]]
         staleness = [state.round_num - turn["began"] for turn in usable]
@@ -128,6 +129,8 @@ def _check_count(sampler: Any, count: int, wanted: int) -> None:
 
 
 def _outcome(client_id: str, trained: ClientResults, state: ServerState) -> Turn:
+    if client_id in trained.silent:
+        return {"reason": "dropped"}
     if client_id not in trained.each_delta:
         return {"reason": "empty" if client_id in trained.empty else "non_finite"}
     extras, changes = trained.each_others[client_id]
@@ -135,7 +138,7 @@ def _outcome(client_id: str, trained: ClientResults, state: ServerState) -> Turn
     if changes:  # Kept as values, since a stale change could take a variance below 0.
         before = _statistics(state, changes)
         sent["statistics"] = trained.device.run(
-            _weighted_sum, [before, changes], np.ones(2, np.float32)
+            weighted_sum, [before, changes], np.ones(2, np.float32)
         )
     loss, norm = trained.losses.get(client_id), trained.update_norms.get(client_id)
     return {"sent": sent, "loss": loss, "norm": norm}
@@ -159,32 +162,22 @@ def _buffer(
     scales, ones = (1 + np.array(staleness, np.float32)) ** -0.5, np.ones(count, np.float32)
     if combiner.needs_each_update:
         scaled = (
-            device.run(_weighted_sum, [d], s[None]) for d, s in zip(deltas, scales, strict=True)
+            device.run(weighted_sum, [d], s[None]) for d, s in zip(deltas, scales, strict=True)
         )
         buffer.each_delta = {str(position): delta for position, delta in enumerate(scaled)}
     else:
-        buffer.delta = device.run(_weighted_sum, deltas, scales)
+        buffer.delta = device.run(weighted_sum, deltas, scales)
     if extras[0]:
-        buffer.extras = device.run(_weighted_sum, extras, ones)
+        buffer.extras = device.run(weighted_sum, extras, ones)
     if values[0]:
         now = _statistics(state, values[0])
-        buffer.statistics = device.run(_weighted_sum, [*values, now], np.append(ones, -ones.sum()))
+        buffer.statistics = device.run(weighted_sum, [*values, now], np.append(ones, -ones.sum()))
     return buffer
 
 
 def _statistics(state: ServerState, positions: Iterable[int]) -> dict[int, Any]:
     weights = [*state.model.non_trainable.values()]
     return {position: weights[position] for position in positions}
-
-
-def _weighted_sum(nests: list[Any], factors: Any) -> Any:
-    """Returns the sum of nests of arrays, each times its factor."""
-    if isinstance(first := nests[0], dict):
-        return {key: _weighted_sum([each[key] for each in nests], factors) for key in first}
-    if isinstance(first, list):
-        return [_weighted_sum([*same], factors) for same in zip(*nests, strict=True)]
-    terms = [array * factors[place] for place, array in enumerate(nests)]
-    return sum(terms[1:], terms[0])
 
 
 def _attendance(ended: list[Turn]) -> dict[str, Any]:

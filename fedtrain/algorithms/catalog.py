@@ -5,18 +5,26 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fedtrain.algorithms.aggregators.base import Combiner, Mean, Stage
-from fedtrain.algorithms.aggregators.bounds import Clipping, Zeroing
-from fedtrain.algorithms.aggregators.byzantine import Krum, Median, TrimmedMean
-from fedtrain.algorithms.aggregators.chain import Chain
-from fedtrain.algorithms.aggregators.privacy import PrivateMean
-from fedtrain.algorithms.aggregators.quantization import Quantization
+from fedtrain.algorithms.aggregators import catalog as aggregators
+from fedtrain.algorithms.aggregators.own import Combiner, Stage
+from fedtrain.algorithms.attacks.backdoor import Backdoor
+from fedtrain.algorithms.attacks.base import Attack
+from fedtrain.algorithms.attacks.flips import LabelFlip, SignFlip
+from fedtrain.algorithms.attacks.omniscient import ALittleIsEnough, InnerProductManipulation
+from fedtrain.algorithms.ditto import Ditto
 from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.fedbn import FedBN
+from fedtrain.algorithms.feddyn import FedDyn
+from fedtrain.algorithms.fednova import FedNova
+from fedtrain.algorithms.fedper import FedPer
 from fedtrain.algorithms.fedprox import FedProx
+from fedtrain.algorithms.fedrep import FedRep
+from fedtrain.algorithms.fedsam import FedSAM
 from fedtrain.algorithms.fedsgd import FedSGD
 from fedtrain.algorithms.flars_clients import FlarsClients
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.mime_lite import MimeLite
+from fedtrain.algorithms.moon import Moon
 from fedtrain.algorithms.private_draws import accountant_for
 from fedtrain.algorithms.samplers import MinSeparation, Poisson, PowerOfChoice, Sampler
 from fedtrain.algorithms.scaffold import Scaffold
@@ -24,6 +32,7 @@ from fedtrain.algorithms.settings import (
     OPTIMIZER_ARGUMENTS,
     AggregatorChoice,
     AlgorithmChoice,
+    AttackChoice,
     ClockSettings,
     LocalTraining,
     OptimizerArguments,
@@ -46,6 +55,14 @@ ALGORITHMS: dict[str, type[FedAvg]] = {
     "fedprox": FedProx,
     "scaffold": Scaffold,
     "mime_lite": MimeLite,
+    "fednova": FedNova,
+    "feddyn": FedDyn,
+    "moon": Moon,
+    "fedsam": FedSAM,
+    "fedper": FedPer,
+    "fedrep": FedRep,
+    "fedbn": FedBN,
+    "ditto": Ditto,
 }
 SAMPLERS: dict[str, type[Sampler]] = {
     "uniform": Sampler,
@@ -53,20 +70,26 @@ SAMPLERS: dict[str, type[Sampler]] = {
     "power_of_choice": PowerOfChoice,
     "min_separation": MinSeparation,
 }
-# The flags that may name a class of the user's, and what that must be a subclass of.
-OWN_CLASSES: dict[str, type] = {"algorithm": FedAvg, "sampler": Sampler}
-# What --aggregator can name.
-STAGES: dict[str, type[Stage]] = {stage.name: stage for stage in (Zeroing, Clipping)}
-COMBINERS: dict[str, type[Combiner]] = {c.name: c for c in (Mean, Median, TrimmedMean, Krum)}
-# The links that a flag of their own adds at the end. Rounding comes before the private mean's
-# clip, so that it cannot take an update past it.
-_SWITCHED_ON: tuple[type[Stage], ...] = (Quantization, PrivateMean)
-_LINKS = (*STAGES.values(), *COMBINERS.values(), *_SWITCHED_ON)
+ATTACKS: dict[str, type[Attack]] = {
+    "label_flip": LabelFlip,
+    "sign_flip": SignFlip,
+    "ipm": InnerProductManipulation,
+    "alie": ALittleIsEnough,
+    "backdoor": Backdoor,
+}
+# The flags that may name a class of the user's, and what that may be a subclass of.
+OWN_CLASSES: dict[str, tuple[type, ...]] = {
+    "algorithm": (FedAvg,),
+    "sampler": (Sampler,),
+    "aggregator": (Stage, Combiner),
+    "attack": (Attack,),
+}
 # The built-in parts that each flag chooses among. A part's own flags count only if it is chosen.
 _CHOICES: dict[str, Mapping[str, type]] = {
     "algorithm": ALGORITHMS,
     "sampler": SAMPLERS,
-    "aggregator": {**STAGES, **COMBINERS},
+    "aggregator": aggregators.STAGES | aggregators.COMBINERS,
+    "attack": ATTACKS,
 }
 # Whose clients send what a server optimizer's `needs_extras` asks for.
 _SENDERS: dict[tuple[str, ...], type[FedAvg]] = {rule_of("flars").needs_extras: FlarsClients}
@@ -75,7 +98,8 @@ SECTIONS = (
     Section("Rounds and local training.", (RoundSettings, LocalTraining)),
     Section("Optimizers.", (ClientOptimizerSettings, ServerOptimizerSettings, OptimizerArguments)),
     Section("Algorithms.", (AlgorithmChoice, *ALGORITHMS.values())),
-    Section("Aggregators.", (AggregatorChoice, *_LINKS)),
+    Section("Aggregators.", (AggregatorChoice, *aggregators.LINKS)),
+    Section("Attacks.", (AttackChoice, *ATTACKS.values())),
     Section("Who takes part, and when.", (SamplerChoice, *SAMPLERS.values(), ClockSettings)),
 )
 OPTIONS = options_of(*SECTIONS)
@@ -114,8 +138,17 @@ def choose_method(
     if sampler is None:
         sampler = build(_sampler_kind(flags["sampler"]), flags)
         chosen |= values_of(sampler)
-    aggregator = _aggregator(flags, sampler)
-    chosen |= values_of(*aggregator.links)
+    aggregator = aggregators.choose_chain(
+        items_of("aggregator", flags["aggregator"]),
+        (own or {}).get("aggregator", ()),
+        flags,
+        lambda: _private_parts(flags, sampler),
+    )
+    (attack,) = (own or {}).get("attack", [None])
+    if attack is None and (attack := _built_in_attack(flags)):
+        chosen |= values_of(attack)
+    attacking = build(AttackChoice, flags)
+    chosen |= values_of(*aggregator.links, attacking)
     _refuse_unused(flags, chosen)
     others = options_of(OptimizerArguments, *SECTIONS[2:])
     switch = aggregator.combiner.switch_in(flags)
@@ -130,6 +163,9 @@ def choose_method(
         algorithm=algorithm,
         aggregator=aggregator,
         sampler=sampler,
+        attack=attack,
+        attacking=attacking,
+        personal_layers=build(AlgorithmChoice, flags).personal_layers,
         algorithm_flag=algorithm_flag,
         combiner_flag=f"--{switch}" if switch else f"--aggregator={flags['aggregator']}",
         sampler_flag=f"--sampler={flags['sampler']}",
@@ -160,11 +196,12 @@ def unused_options(flags: Mapping[str, Any]) -> set[str]:
     for flag, kinds in _CHOICES.items():
         for name in items_of(flag, flags.get(flag, OPTIONS[flag].default)):
             used.update(options_of(kinds[name]) if name in kinds else ())
-    for link in _SWITCHED_ON:
+    for link in aggregators.SWITCHED_ON:
         is_on = any(flags.get(switch) not in (None, "") for switch in link.switched_on_by)
         used.update(options_of(link) if is_on else link.switched_on_by)
     parts = [kind for kinds in _CHOICES.values() for kind in kinds.values()]
-    return options_of(*parts, *_SWITCHED_ON).keys() - used
+    unused = options_of(*parts, *aggregators.SWITCHED_ON).keys() - used
+    return unused | ({"attacker_fraction"} if flags.get("attack") in (None, "none") else set())
 
 
 def _arguments(flags: Mapping[str, Any], side: str) -> dict[str, Any]:
@@ -198,31 +235,15 @@ def _sampler_kind(name: str) -> type[Sampler]:
     return SAMPLERS.get(name, Sampler)
 
 
-def _aggregator(flags: Mapping[str, Any], sampler: Sampler) -> Chain:
-    text = flags["aggregator"]
-    names = items_of("aggregator", text)
-    *stages, combiner = (*names, Mean.name) if names[-1] in STAGES else names
-    if combiner not in COMBINERS or len({*stages} & {*STAGES}) != len(stages):
+def _built_in_attack(flags: Mapping[str, Any]) -> Attack | None:
+    if (name := flags["attack"]) in ATTACKS:
+        return build(ATTACKS[name], flags)
+    if name != "none" and ":" not in name:
         raise UsageError(
-            f"--aggregator={text} is not a chain of aggregators. Give any of "
-            f"{' and '.join(STAGES)} (robust is both), once each, then at most one of "
-            f"{', '.join(COMBINERS)}, joined by +. An example: clipping+median."
+            f"--attack={name} is unknown. Choose from: none, {', '.join(ATTACKS)}; or give your "
+            "own as file.py:Class."
         )
-    links, last = [STAGES[name] for name in stages], COMBINERS[combiner]
-    for link in _SWITCHED_ON:
-        if not (switch := link.switch_in(flags)):
-            continue
-        if not issubclass(link, Combiner):
-            links.append(link)
-        elif stages or not last.is_weighted_mean:
-            raise UsageError(
-                f"--{switch} clips and averages by itself, and its epsilon would not "
-                f"cover --aggregator={text}. Remove that flag; --dp_clip_norm sets the clip."
-            )
-        else:
-            last = link
-    others = _private_parts(flags, sampler) if last is PrivateMean else {}
-    return Chain(tuple(build(link, flags) for link in links), build(last, flags, **others))
+    return None
 
 
 def _private_parts(flags: Mapping[str, Any], sampler: Sampler) -> dict[str, Any]:
@@ -236,19 +257,22 @@ def _private_parts(flags: Mapping[str, Any], sampler: Sampler) -> dict[str, Any]
 
 def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
     """Refuses a flag of a part that is not in use, which would be ignored."""
-    for name, option in options_of(*ALGORITHMS.values(), *SAMPLERS.values(), *_LINKS).items():
-        if name not in chosen and flags[name] and flags[name] != option.default:
+    parts = [kind for kinds in _CHOICES.values() for kind in kinds.values()]
+    for name, option in options_of(*parts, *aggregators.SWITCHED_ON).items():
+        # The release let a 0 pass for any of its flags.
+        is_set = flags[name] or (option.added_later and flags[name] is not None)
+        if name not in chosen and is_set and flags[name] != option.default:
             needed = [
                 f"--{flag}={choice}"
-                for flag, kinds in (("algorithm", ALGORITHMS), ("sampler", SAMPLERS))
+                for flag, kinds in _CHOICES.items()
                 for choice, kind in kinds.items()
                 if name in options_of(kind)
             ]
             needed += [
                 f"--{switch}"
-                for link in _LINKS
+                for link in aggregators.SWITCHED_ON
                 if name in options_of(link)
-                for switch in link.switched_on_by or [f"aggregator={link.name}"]
+                for switch in link.switched_on_by
             ]
             is_namesake = any(
                 name.replace("_", "").startswith(item.rpartition(":")[2].lower())

@@ -16,7 +16,7 @@ _OURS = frozenset({
     "elapsed_secs",
     # The lists that hooks get.
     "sampled_clients", "finished_clients", "client_losses", "client_update_norms",
-    "client_reasons",
+    "client_reasons", "client_is_attacker",
 })  # fmt: skip
 _OUR_GROUPS = ("client_mean/", "client_worst/", "client_p10/", "client_std/")
 

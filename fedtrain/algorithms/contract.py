@@ -1,65 +1,111 @@
 """What an algorithm is given, and what it returns. `fedavg.FedAvg` has its methods."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fedtrain.core.state import Arrays
 
 # (gradients, weights, server_weights, extras) -> gradients. It is compiled into the step, once for
 # each distinct callable, so whatever varies must come in through `extras`.
 GradientRule = Callable[[Arrays, Arrays, Arrays, Any], Arrays]
+# (model, weights, x, y, extras) -> a value for each example. It is compiled likewise.
+Loss = Callable[["StepModel", Arrays, Any, Any, Any], Any]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-@dataclasses.dataclass(frozen=True)
+class StepModel(Protocol):
+    """The model as a `Loss` sees it. All calls in one step draw the same dropout."""
+
+    ops: Any  # `keras.ops`, for a file that must load without Keras.
+
+    def __call__(self, weights: Arrays, x: Any, layer: str | None = None) -> Any:
+        """Returns the outputs in training mode, or those of the layer with that name."""
+
+    def features(self, weights: Arrays, x: Any) -> Any:
+        """Returns what goes into the last layer that has trainable weights."""
+
+    def loss(self, weights: Arrays, x: Any, y: Any) -> Any:
+        """Returns the compiled loss of each example."""
+
+    def gradients(self, weights: Arrays, x: Any, y: Any) -> Arrays:
+        """Returns the gradients that a plain step on this batch would take, as constants."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Training:
     """The outcome of a client's local epochs."""
 
-    delta: Arrays  # Trained minus received weights.
+    start: Arrays
+    delta: Arrays  # Trained minus starting weights.
     num_steps: int
     num_examples: int  # Over all epochs.
     mean_gradient: Arrays | None = None  # Of the steps' gradients, weighted by batch size.
     mean_gradient_norms: Any = None  # Likewise, of each tensor's norm: float32 [tensors].
 
+    @functools.cached_property
+    def weights(self) -> Arrays:
+        return [weight + change for weight, change in zip(self.start, self.delta, strict=True)]
+
 
 class Participant(Protocol):
-    """One client in one round, holding the server's weights.
-
-    The round's training metrics and moving statistics are those of its first `train` call, or of
-    `gradient` where `train` is never called.
-    """
+    """One client in one round. Weights are lists in the order of `weight_names`."""
 
     seed: int  # The run's.
     round_num: int
     learning_rate: float
+    weights: Arrays  # The trainable ones as received, with its own in place of personal ones.
+    weight_names: list[str]
+    personal_names: frozenset[str]  # Of the weights that stay with it.
+    num_examples: int  # Of its training data.
 
     @property
     def id(self) -> str:
         """A traced method cannot ask for this."""
 
+    @property
+    def label_counts(self) -> Any:
+        """How many of its training labels are of each class."""
+
     def train(
         self,
         *,
+        weights: Arrays | None = None,
+        epochs: int | None = None,
+        learning_rate: Any = None,
+        trainable: Iterable[str] | None = None,
+        loss: Loss | None = None,
         gradient_rule: GradientRule | None = None,
         extras: Any = (),
         fixed_optimizer_state: Any = None,
         track_gradients: bool = False,
+        personal: bool = False,
     ) -> Training:
-        """Runs the local epochs from the server's weights.
+        """Runs local epochs. What is not given is as the run's flags have it.
 
-        Each step takes the batch gradient, applies `gradient_rule`, clips by global norm if that
-        is set, and steps the client optimizer.
+        Each step takes the batch's gradient of the loss, applies `gradient_rule`, clips by global
+        norm if that is set, and steps the client optimizer.
 
         Args:
+          weights: Where it starts.
+          epochs: Passes over the examples.
+          learning_rate: The client optimizer's.
+          trainable: The names of the weights that may move.
+          loss: Stands in for the compiled loss. The layers' penalties are still added.
           gradient_rule: Corrects each step's gradients.
-          extras: A nest of arrays for `gradient_rule`, of the same structure in every call.
+          extras: A nest of arrays for `loss` and `gradient_rule`.
           fixed_optimizer_state: Every step uses this state, and none updates it.
           track_gradients: Whether to fill in `mean_gradient` and `mean_gradient_norms`.
+          personal: Whether this trains the model of `FedAvg.personal_weights`, which has moving
+            statistics of its own.
         """
 
-    def gradient(self) -> Arrays:
-        """Returns the mean gradient over all of the client's examples at the server's weights."""
+    def gradient(self, weights: Arrays | None = None) -> Arrays:
+        """Returns the mean gradient over the batches that `train` would take."""
+
+    def evaluate(self, weights: Arrays | None = None, *, personal: bool = False) -> dict[str, Any]:
+        """Returns `loss` and the model's metrics on all of its training data, without dropout."""
 
     def rng(self, purpose: str, *narrower: str) -> Any:
         """Returns a NumPy generator for this client, round and purpose, traced or not.
@@ -73,9 +119,13 @@ class ClientUpdate:
     """What one client reports.
 
     Attributes:
-      delta: The way the weights should move, one array each. It passes through the aggregators.
+      delta: The way the weights should move, one array each. It passes through the aggregators,
+        except that the client applies the changes of personal weights itself.
       extras: Lists of arrays by name, which are simply averaged.
       state: Unless it is None, it is saved, and is this client's next `client_state`.
+      metrics: Numbers by name. Their means, by the clients' weights, are columns of the round.
+      training: The result of `client.train` whose loss, metrics and moving statistics count for
+        the round. By default it is the first that is not `personal`.
 
     Example:
       >>> class CountingVisits(fedtrain.FedAvg):
@@ -89,6 +139,17 @@ class ClientUpdate:
     delta: Arrays
     extras: Mapping[str, Arrays] = dataclasses.field(default_factory=dict)
     state: Any = None
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    training: Training | None = None
+
+
+class Weight(NamedTuple):
+    """One of a model's weights, trainable or not, for choosing those that stay with clients."""
+
+    name: str
+    is_trainable: bool
+    layer: str  # The path of the layer that holds it.
+    layer_classes: tuple[str, ...]  # The names of that layer's class and of its bases.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +175,9 @@ def traceable(client_update: _Method) -> _Method:
 
     An override does not inherit the mark. Without it, clients run one at a time on NumPy arrays.
     `server_update` and `initial_client_state` take the mark too, and then run on the GPU if the
-    clients do. Without it they get NumPy arrays.
+    clients do. Without it they get NumPy arrays. So does a `Stage`'s `transform`. On a loss for
+    `client.train`, it says that each value depends on its own example alone, so that short batches
+    may be padded.
 
     Args:
       client_update: The method, of a subclass of `FedAvg`.

@@ -1,12 +1,13 @@
 """Federated averaging (McMahan et al., 2017, arXiv 1602.05629), the base of every algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from fedtrain.algorithms.contract import (
     Aggregate,
     ClientUpdate,
     Participant,
+    Weight,
     only_trains,
     traceable,
 )
@@ -34,6 +35,8 @@ class FedAvg:
     needs_plain_sgd: ClassVar[bool] = False  # As the client optimizer.
     needs_population_size: ClassVar[bool] = False  # It reads `aggregate.population_size`.
     sends_extras: ClassVar[bool] = False  # They would bypass a robust or private aggregator.
+    needs_whole_model: ClassVar[bool] = False  # It makes no sense with --personal_layers.
+    sends_state: ClassVar[bool] = True  # If not, `client_update` gets None as its `state`.
     takes_local_steps: ClassVar[bool] = True
     # By server optimizer, where that optimizer's own default would not suit the updates.
     default_server_rates: ClassVar[Mapping[str, float]] = {}
@@ -49,11 +52,21 @@ class FedAvg:
 
     @only_trains
     @traceable
-    def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:
-        """Does one client's work, on any thread or machine."""
+    def client_update(
+        self, client: Participant, state: Any, client_state: Any
+    ) -> ClientUpdate | None:
+        """Does one client's work, on any thread or machine. None means that it does not report."""
         return ClientUpdate(client.train().delta)
 
     @traceable
     def server_update(self, state: Any, aggregate: Aggregate) -> tuple[Any, Arrays]:
         """Returns the next state, and the delta whose negative is the server's gradient."""
         return state, aggregate.delta
+
+    def personal_names(self, weights: Sequence[Weight], matched: set[str]) -> set[str]:
+        """Returns the weights that stay with each client, given what --personal_layers matched."""
+        return matched
+
+    def personal_weights(self, weights: Arrays, state: Any, client_state: Any) -> Arrays:
+        """Returns what a client is scored with, given the weights that it would receive."""
+        return weights

@@ -30,10 +30,10 @@ class FedProx(FedAvg):
     @traceable
     def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:
         strength = np.asarray(self.strength, np.float32)
-        return ClientUpdate(client.train(gradient_rule=_pull_to_server, extras=strength).delta)
+        return ClientUpdate(client.train(gradient_rule=pull_to_server, extras=strength).delta)
 
 
-def _pull_to_server(
+def pull_to_server(
     gradients: Arrays, weights: Arrays, server_weights: Arrays, strength: Any
 ) -> Arrays:
     return [

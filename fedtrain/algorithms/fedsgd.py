@@ -13,6 +13,7 @@ class FedSGD(FedAvg):
     """Each client sends its mean gradient at the server's weights."""
 
     takes_local_steps = False
+    needs_whole_model = True
     default_server_rates: ClassVar = {"sgd": 0.1}
 
     client_clip_norm: float | None = None

@@ -11,7 +11,7 @@ from fedtrain.optimizers.flars import GRADIENT_NORMS
 class FlarsClients(FedAvg):
     """Clients train as usual, but send the means of their steps' gradients and gradient norms."""
 
-    sends_extras = True
+    sends_extras = needs_whole_model = True
 
     @traceable
     def client_update(self, client: Participant, state: Any, client_state: Any) -> ClientUpdate:

@@ -2,24 +2,28 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms.aggregators.base import require_population
 from fedtrain.algorithms.aggregators.chain import Chain
+from fedtrain.algorithms.attacks.attackers import Attackers
+from fedtrain.algorithms.attacks.base import Attack
+from fedtrain.algorithms.checks import refuse_extras
 from fedtrain.algorithms.fedavg import FedAvg
 from fedtrain.algorithms.private_draws import sample_privately
 from fedtrain.algorithms.samplers import Draw, Sampler, Sampling, sampling_of
-from fedtrain.algorithms.settings import ClockSettings, LocalTraining, RoundSettings
-from fedtrain.algorithms.work import refuse_extras
+from fedtrain.algorithms.settings import AttackChoice, ClockSettings, LocalTraining, RoundSettings
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import values_of
-from fedtrain.data.clients import Task
+from fedtrain.data.clients import Client, Task
 from fedtrain.data.profiles import Profiles
 from fedtrain.optimizers.rules import SGD, Optimizer
 from fedtrain.optimizers.settings import ClientOptimizerSettings, ServerOptimizerSettings
 
 _log = logging.getLogger(__name__)
+
+_MAY_HAVE_CLASSES = ("classification", "compiled")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +40,10 @@ class Method:
     algorithm: FedAvg
     aggregator: Chain
     sampler: Sampler
-    # The flags that chose those last three, as messages quote them.
+    attack: Attack | None
+    attacking: AttackChoice
+    personal_layers: str | None
+    # The flags that chose those parts, as messages quote them.
     algorithm_flag: str
     combiner_flag: str
     sampler_flag: str
@@ -48,6 +55,11 @@ class Method:
         if self.algorithm.sends_extras and self.aggregator.combiner.is_defence:
             noise = "the noise of " if self.aggregator.combiner.adds_noise else ""
             raise refuse_extras(self.algorithm_flag, noise + self.combiner_flag)
+        if self.personal_layers and self.algorithm.needs_whole_model:
+            raise UsageError(
+                f"{self.algorithm_flag} works on the whole model, so no part of it can stay with "
+                "clients. Drop it, or --personal_layers."
+            )
         if self._uniform_because_of and self.weighting != "uniform":
             raise UsageError(
                 f"{self._uniform_because_of} counts every client the same. "
@@ -77,6 +89,17 @@ class Method:
                 f"--client_weighting=tokens is for text, and this data poses a {task.kind} task. "
                 "Use examples or uniform."
             )
+        if self.attack and self.attack.needs_classes and task.kind not in _MAY_HAVE_CLASSES:
+            raise UsageError(
+                f"--attack={self.attacking.attack} changes examples' classes, and this data poses "
+                f"a {task.kind} task. Use sign_flip, ipm or alie."
+            )
+
+    def attackers(self, seed: int, population: Sequence[Client] = ()) -> Attackers | None:
+        if self.attack is None:
+            return None
+        flag, fraction = f"--attack={self.attacking.attack}", self.attacking.attacker_fraction
+        return Attackers.draw(self.attack, flag, seed, fraction or 0.0, population)
 
     def check_profiles(self, profiles: Profiles | None) -> None:
         if profiles and profiles.has_hours and self.aggregator.combiner.adds_noise:

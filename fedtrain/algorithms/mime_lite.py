@@ -16,7 +16,7 @@ class MimeLite(FedAvg):
     The state advances once a round, on the mean gradient at the server's weights.
     """
 
-    sends_extras = True
+    sends_extras = needs_whole_model = True
 
     client_optimizer: Optimizer
 

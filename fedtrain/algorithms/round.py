@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms import traffic
+from fedtrain.algorithms import personal, traffic
 from fedtrain.algorithms.aggregators.base import Updates
+from fedtrain.algorithms.attacks import forging
+from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.columns import apart_from
+from fedtrain.algorithms.kept import kept_by, with_parts
 from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.sampling import Cohort
 from fedtrain.algorithms.server import ServerStep
 from fedtrain.algorithms.turns import Turns
-from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.algorithms.work import ClientWork, Engine
 from fedtrain.core import nest, user_code
 from fedtrain.core.arrays import all_finite
 from fedtrain.core.device import on_host
@@ -33,8 +37,8 @@ _log = logging.getLogger(__name__)
 class FederatedProcess:
     """`initialize` and `next` over a `ServerState`. It holds nothing that a round changes.
 
-    The state's `algorithm_state` is `{"server": the algorithm's, "clients": {id: a client's}}`,
-    and has what `turns` keeps too.
+    The state's `algorithm_state` is `{"server": the algorithm's, "clients": {id: a client's}}`. It
+    may also have the other slots of `kept`, what `turns` keeps, and an attack's state.
     """
 
     engine: Engine
@@ -43,12 +47,21 @@ class FederatedProcess:
     population_size: int | None = None
     draws_cohorts: bool = False
     profiles: Profiles | None = None
+    attackers: Attackers | None = None
     # For a caller that takes a GPU's arrays in the state, and so saves a copy in each round.
     leaves_state_on_device: bool = False
 
     def __post_init__(self) -> None:
         self.method.check_profiles(self.profiles)
         self.method.check_before_training(self.population_size)
+        self._split  # noqa: B018 (A pattern that matches nothing is refused before any writing.)
+
+    @functools.cached_property
+    def _split(self) -> personal.Split:
+        with user_code.blaming_a_file(self.method.algorithm_flag):
+            return personal.Split.choose(
+                self.method.algorithm, self.method.personal_layers, self.engine
+            )
 
     @functools.cached_property
     def _server(self) -> ServerStep:
@@ -56,9 +69,10 @@ class FederatedProcess:
 
     @functools.cached_property
     def turns(self) -> Turns:
-        return Turns(
-            self.engine, self.method, self.profiles, self.population_size, self._run_clients
-        )
+        def train(state: ServerState, clients: Sequence[Client]) -> ClientResults:
+            return self._run_clients(state, clients)[1]
+
+        return Turns(self.engine, self.method, self.profiles, self.population_size, train)
 
     def on_device(self) -> "FederatedProcess":
         """Returns this process with `leaves_state_on_device`, and checks nothing again."""
@@ -69,17 +83,18 @@ class FederatedProcess:
         if not all_finite(arrays_in(model)):
             raise UsageError("The model starts with NaN or infinite weights. Check where from.")
         for link in self.method.aggregator.links:
-            link.check_model(model)
+            link.check_model(self._split.sent(model))
         weights = list(model.trainable.values())
         with user_code.blaming_a_file(self.method.algorithm_flag):
             algorithm_state = self.method.algorithm.initialize(weights)
-        return ServerState(
+        state = ServerState(
             model=model,
             optimizer_state=self.method.server_optimizer.initialize(weights),
             algorithm_state={"server": algorithm_state, "clients": {}},
             aggregator_state={},  # Filled as links run, so that a resumed run may change them.
             seed=self.seed,
         )
+        return self._split.recorded_in(state)
 
     def next(self, state: ServerState, cohort: Iterable[Any]) -> tuple[ServerState, dict[str, Any]]:
         """Runs one round on clients, `(x, y)` pairs or batched data sets.
@@ -88,6 +103,7 @@ class FederatedProcess:
         """
         links = self.method.aggregator.states(state.aggregator_state, state.round_num)
         state = dataclasses.replace(state, round_num=state.round_num + 1, aggregator_state=links)
+        state = self._split.recorded_in(state)
         # An overflow is found by looking at the outcome, and reported as such.
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             new, metrics = self._round(state, cohort)
@@ -100,10 +116,11 @@ class FederatedProcess:
 
     def _round(self, state: ServerState, given: Any) -> tuple[ServerState, dict[str, Any]]:
         state, cohort = self._sample(state, given)
-        results = self._run_clients(state, cohort.present)
-        if results.client_states and not cohort.has_ids:
+        state, results = self._run_clients(state, cohort.present)
+        if (results.client_states or self.attackers) and not cohort.has_ids:
+            reason = "has attackers" if self.attackers else "keeps a state for each client"
             raise UsageError(
-                "This algorithm keeps a state for each client, so it must know who is who. "
+                f"This method {reason}, so it must know who is who. "
                 "Give the clients as fedtrain.ArrayClient(id, x, y)."
             )
         attendance = cohort.attendance(results)
@@ -121,23 +138,36 @@ class FederatedProcess:
 
     def _run_clients(
         self, state: ServerState, clients: Sequence[Client], keeps_each: bool = False
-    ) -> ClientResults:
+    ) -> tuple[ServerState, ClientResults]:
+        """Of the state, only an attack's own part changes here."""
+        method, attackers = self.method, self.attackers
         work = ClientWork(
             weights=state.model,
             round_num=state.round_num,
-            learning_rate=self.method.client.rate(state.round_num),
-            weighting=self.method.weighting,
+            learning_rate=method.client.rate(state.round_num),
+            weighting=method.weighting,
             seed=state.seed,
-            algorithm=self.method.algorithm,
-            algorithm_state=state.algorithm_state["server"],
-            aggregator=self.method.aggregator,
-            aggregator_state=self.method.aggregator.for_clients(state.aggregator_state),
+            algorithm=method.algorithm,
+            algorithm_state=state.algorithm_state["server"]
+            if method.algorithm.sends_state
+            else None,
+            aggregator=method.aggregator,
+            aggregator_state=method.aggregator.for_clients(state.aggregator_state),
             keeps_each=keeps_each,
+            split=self._split,
+            poisoners=attackers if attackers and attackers.attack.overrides("poison") else None,
         )
-        saved = state.algorithm_state["clients"]
-        states = {client.id: saved[client.id] for client in clients if client.id in saved}
-        with user_code.blaming_a_file(self.method.algorithm_flag):
-            return self.engine.run_clients(work, clients, states)
+        states = kept_by(state, (client.id for client in clients))
+        with user_code.blaming_a_file(method.algorithm_flag):
+            if not (attackers and attackers.attack.overrides("forge")):
+                return state, self.engine.run_clients(work, clients, states)
+            whole = self.engine.run_clients(forging.without_stages(work), clients, states).on_host()
+        # A resumed run may have changed its attack, which must not get another's state.
+        name, rate = type(attackers.attack).__name__, method.server.rate(state.round_num)
+        own = state.algorithm_state.get("attack", {}).get(name)
+        own, deltas = forging.forge(attackers, own, whole, state.round_num, rate)
+        state = state if own is None else with_parts(state, attack={name: own})
+        return state, forging.through_stages(work, whole, deltas, states)
 
     def _conclude(
         self,
@@ -156,7 +186,7 @@ class FederatedProcess:
         combiner, updates = method.aggregator.combiner, self._updates(state, reported, num_sampled)
         if reported.finished or combiner.steps_without_clients:
             if not reported.finished:
-                zeros = [np.zeros(w.shape, w.dtype) for w in state.model.trainable.values()]
+                zeros = [np.zeros(w.shape, w.dtype) for w in updates.model_weights]
                 updates = dataclasses.replace(updates, weighted_sum=zeros)
             delta, links = method.aggregator.combine(links, updates)
             count = combiner.public_count(updates)
@@ -169,9 +199,10 @@ class FederatedProcess:
         ours = {
             **ours,
             **attendance,
+            **self._attackers_among(attendance),
             "num_non_finite": len(reported.non_finite),
             "update_non_finite": int(not is_finite),
-            "bytes_down": num_sampled * traffic.bytes_down(state),
+            "bytes_down": num_sampled * traffic.bytes_down(state, method.algorithm),
             "bytes_up": len(reported.finished) * returned,
             "client_learning_rate": method.client.rate(state.round_num),
             "server_learning_rate": method.server.rate(state.round_num),
@@ -180,6 +211,13 @@ class FederatedProcess:
         }
         new = dataclasses.replace(new, aggregator_state=links, non_finite_rounds=streak)
         return new, {**apart_from(ours, trained.metrics.items()), **ours}
+
+    def _attackers_among(self, attendance: dict[str, Any]) -> dict[str, Any]:
+        if not self.attackers:
+            return {}
+        marks = [client_id in self.attackers for client_id in attendance["sampled_clients"]]
+        finished = [client_id in self.attackers for client_id in attendance["finished_clients"]]
+        return {"num_attackers": sum(finished), "client_is_attacker": marks}
 
     def _updates(self, state: ServerState, results: ClientResults, num_sampled: int) -> Updates:
         return Updates(
@@ -192,6 +230,10 @@ class FederatedProcess:
             population_size=self.population_size,
             seed=derive_seed(state.seed, state.round_num, purpose="aggregators"),
             device=results.device,
+            ids=results.finished,
+            each_weight=[results.weights.get(client_id, 1.0) for client_id in results.finished],
+            round_num=state.round_num,
+            model_weights=self._split.shared_of(state.model),
         )
 
     def _non_finite_streak(self, state: ServerState, results: ClientResults, finite: bool) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from fedtrain.algorithms.work import ClientResults
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng, derive_seed
 from fedtrain.data.clients import Client
@@ -78,7 +78,7 @@ class Cohort:
         late = self.late or frozenset()
         return {
             "num_finished": len(results.finished),
-            "num_dropped": len(self.sampled) - len(self.present) - len(late),
+            "num_dropped": len(self.sampled) - len(self.present) - len(late) + len(results.silent),
             "num_empty": len(results.empty),
             **({} if self.late is None else {"num_late": len(late)}),
             **results.outcomes(self.sampled, late),

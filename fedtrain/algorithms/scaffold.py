@@ -11,7 +11,7 @@ from fedtrain.core.state import Arrays
 class Scaffold(FedAvg):
     """Corrects each step by the server's control variate c minus the client's own c_i."""
 
-    needs_uniform_weights = needs_population_size = sends_extras = True
+    needs_uniform_weights = needs_population_size = needs_whole_model = sends_extras = True
     needs_plain_sgd = True  # It infers gradients from the steps.
 
     def initialize(self, weights: Arrays) -> Arrays:

@@ -1,13 +1,17 @@
 """The server's step, written once for NumPy arrays and for a program on a GPU."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fedtrain.algorithms.checks import conform, pair
 from fedtrain.algorithms.contract import Aggregate, has_mark, traceable
+from fedtrain.algorithms.kept import keeping, with_parts
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.norms import checked_norm
-from fedtrain.algorithms.work import ClientResults, conform, moved_statistics
-from fedtrain.core.arrays import all_finite
+from fedtrain.algorithms.personal import Split
+from fedtrain.algorithms.results import ClientResults, moved_statistics
+from fedtrain.core.arrays import all_finite, library_of
 from fedtrain.core.device import HOST, on_host
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays, ModelWeights, ServerState
@@ -62,35 +66,38 @@ class ServerStep:
         )
         if device is not HOST and not has_mark(method.algorithm.server_update, traceable):
             values, device = on_host(values), HOST
-        new, norm, has_finite_update, is_finite = device.run(self._step, *values, seed=state.seed)
+        personal = tuple(map(Split.of(state).personal.__contains__, trainable))
+        new, norm, has_finite_update, is_finite = device.run(
+            self._step, *values, seed=state.seed, personal=personal
+        )
         norm = float(norm) if has_finite_update else None
         if not is_finite:
             return state, False, norm
 
-        clients = state.algorithm_state["clients"]
         model = ModelWeights(
             dict(zip(trainable, new.weights, strict=True)),
             {name: new.statistics.get(i, w) for i, (name, w) in enumerate(non_trainable.items())},
         )
-        algorithm_state = {
-            **state.algorithm_state,
-            "server": new.algorithm_state[0] if new.algorithm_state else own_state,
-            "clients": clients | results.client_states if results.client_states else clients,
-        }
-        stepped = dataclasses.replace(
-            state, model=model, optimizer_state=new.optimizer_state, algorithm_state=algorithm_state
-        )
+        stepped = dataclasses.replace(state, model=model, optimizer_state=new.optimizer_state)
+        if new.algorithm_state:
+            stepped = with_parts(stepped, server=new.algorithm_state[0])
         # An optimizer may have stepped on its momentum alone.
-        return stepped, bool(has_finite_update), norm
+        return keeping(stepped, results.client_states), bool(has_finite_update), norm
 
-    def _step(self, server: _Server, given: _Round, *, seed: int) -> tuple[_Server, Any, Any, Any]:
+    def _step(
+        self, server: _Server, given: _Round, *, seed: int, personal: tuple[bool, ...]
+    ) -> tuple[_Server, Any, Any, Any]:
+        def unless_personal(arrays: Arrays, instead: Callable[[Any], Any]) -> Arrays:
+            parts = zip(arrays, server.weights, personal, strict=True)
+            return [instead(weight) if stays else array for array, weight, stays in parts]
+
         algorithm, optimizer = self.method.algorithm, self.method.server_optimizer
         extras = {
             name: [total / given.total_weight for total in totals]
             for name, totals in given.extra_sums.items()
         }
         aggregate = Aggregate(
-            delta=given.delta,
+            delta=unless_personal(given.delta, lambda w: library_of(w).zeros_like(w)),
             extras=extras,
             weights=list(server.weights),
             seed=seed,
@@ -99,8 +106,12 @@ class ServerStep:
             num_finished=given.num_finished,
             population_size=self.population_size,
         )
-        own_state, delta = algorithm.server_update(server.algorithm_state, aggregate)
-        delta = conform(delta, server.weights, f"{type(algorithm).__name__}.server_update")
+        source = f"{type(algorithm).__name__}.server_update"
+        returned: Any = algorithm.server_update(server.algorithm_state, aggregate)
+        # The release unpacked a list too.
+        returned = tuple(returned) if _is_state_and_list(returned) else returned
+        own_state, delta = pair(returned, source, "(state, delta)")
+        delta = conform(delta, server.weights, source)
         norm, has_finite_update = checked_norm(delta)
         optimizer_state, weights = optimizer.next(
             server.optimizer_state,
@@ -110,7 +121,7 @@ class ServerStep:
             *(array for name in optimizer.needs_extras for array in extras[name]),
         )
         new = _Server(
-            conform(weights, server.weights, "The optimizer"),
+            unless_personal(conform(weights, server.weights, "The optimizer"), lambda w: w),
             moved_statistics(server.statistics, given.statistic_sums, given.total_weight),
             optimizer_state,
             # A state that is only handed back stays out of the program, which would round it.
@@ -118,3 +129,7 @@ class ServerStep:
         )
         is_finite = all_finite(arrays_in((new[:-1], own_state)))
         return new, norm, has_finite_update, is_finite
+
+
+def _is_state_and_list(returned: Any) -> bool:
+    return isinstance(returned, list) and bool(returned) and isinstance(returned[-1], list | tuple)

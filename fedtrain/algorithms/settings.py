@@ -1,6 +1,7 @@
 """The flags that every method has. An algorithm or aggregator declares its own, on its class."""
 
 import dataclasses
+import re
 
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, setting
@@ -22,7 +23,8 @@ class RoundSettings:
     client_weighting: str | None = setting(
         None,
         "What a client's update is weighted by. Default: examples, but uniform for scaffold, "
-        "median, trimmed_mean, krum, power_of_choice, --buffer_size and differential privacy.",
+        "feddyn, median, trimmed_mean, krum, power_of_choice, --buffer_size and differential "
+        "privacy.",
         choices=["examples", "tokens", "uniform"],
     )
     max_non_finite_rounds: int = setting(
@@ -129,15 +131,57 @@ class OptimizerArguments:
 class AlgorithmChoice:
     algorithm: str = setting(
         "fedavg",
-        "fedavg, fedsgd, fedprox, scaffold, mime_lite, or your own as file.py:Class.",
+        "fedavg, fedsgd, fedprox, scaffold, mime_lite, fednova, feddyn, moon, fedsam, fedper, "
+        "fedrep, fedbn, ditto, or your own as file.py:Class.",
         on_change=OnChange.NEEDS_NEW_RUN,
     )
+    personal_layers: str | None = setting(
+        None,
+        "Weights whose names match this regular expression stay with each client. Default: none, "
+        "but the last layer for fedper and fedrep.",
+        on_change=OnChange.NEEDS_NEW_RUN,
+        added_later=True,
+    )
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.personal_layers or "")
+        except re.error as error:
+            raise UsageError(
+                f"--personal_layers={self.personal_layers} is not a regular expression: {error}. "
+                "An example: 'head|dense_2'."
+            ) from None
 
 
 @dataclasses.dataclass(frozen=True)
 class AggregatorChoice:
     aggregator: str = setting(
         "mean",
-        "mean, median, trimmed_mean or krum, after any of zeroing and clipping, as in "
-        "clipping+median. robust is zeroing+clipping.",
+        "mean, median, trimmed_mean, krum or geometric_median, after any of zeroing, clipping and "
+        "top_k, as in clipping+median. robust is zeroing+clipping. Your own is file.py:Class.",
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackChoice:
+    attack: str = setting(
+        "none",
+        "none, label_flip, sign_flip, ipm, alie, backdoor, or your own as file.py:Class.",
+        added_later=True,
+    )
+    attacker_fraction: float | None = setting(
+        None,
+        "The share of all clients that attack. Default: 0.2.",
+        minimum=0,
+        maximum=1,
+        added_later=True,
+    )
+
+    def __post_init__(self) -> None:
+        if self.attack == "none" and self.attacker_fraction:
+            raise UsageError(
+                f"--attacker_fraction={self.attacker_fraction} has no effect without --attack. "
+                "Add that, or remove it."
+            )
+        if self.attack != "none" and self.attacker_fraction is None:
+            object.__setattr__(self, "attacker_fraction", 0.2)

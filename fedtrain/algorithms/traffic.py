@@ -3,17 +3,20 @@
 from typing import Any
 
 from fedtrain.algorithms.aggregators.chain import Chain
-from fedtrain.algorithms.work import ClientResults
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.algorithms.personal import Split
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import ServerState
 
 
-def bytes_down(state: ServerState) -> int:
-    return _bytes((state.model, state.algorithm_state["server"]))
+def bytes_down(state: ServerState, algorithm: FedAvg) -> int:
+    own_state = state.algorithm_state["server"] if algorithm.sends_state else None
+    return _bytes((Split.of(state).sent(state.model), own_state))
 
 
 def bytes_of_update(state: ServerState, aggregator: Chain) -> int:
-    return aggregator.encoded_bytes(list(state.model.trainable.values()))
+    return aggregator.encoded_bytes(Split.of(state).shared_of(state.model))
 
 
 def bytes_beside_update(state: ServerState, results: ClientResults) -> int:

@@ -16,10 +16,13 @@ import numpy as np
 from fedtrain.algorithms import traffic
 from fedtrain.algorithms.contract import has_mark, only_trains
 from fedtrain.algorithms.fedsgd import FedSGD
+from fedtrain.algorithms.kept import PERSONAL, kept_by, with_parts
 from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.personal import Split
 from fedtrain.algorithms.population import Places, Population
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.sampling import Cohort
-from fedtrain.algorithms.work import ClientResults, ClientWork, Engine
+from fedtrain.algorithms.work import ClientWork, Engine
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ServerState
@@ -87,7 +90,10 @@ class Turns:
         def losses(clients: Sequence[Client]) -> np.ndarray:
             # FedSGD's clients go over their data and leave the weights where they are.
             work = ClientWork(state.model, state.round_num, 0.0, "uniform", algorithm=FedSGD())
-            found = self.engine.run_clients(work, clients).losses
+            work = dataclasses.replace(work, split=Split.of(state))
+            kept = kept_by(state, (client.id for client in clients))
+            own = {i: {PERSONAL: each[PERSONAL]} for i, each in kept.items() if PERSONAL in each}
+            found = self.engine.run_clients(work, clients, own).losses
             return np.array([found.get(client.id, math.nan) for client in clients])
 
         name, parts = type(self.method.sampler).__name__, state.algorithm_state
@@ -124,7 +130,9 @@ class Turns:
         if profile.bytes_per_sec < math.inf:
             bytes_up = traffic.bytes_of_update(state, self.method.aggregator)
             bytes_up += state.algorithm_state["bytes_beside_update"]
-            secs += (traffic.bytes_down(state) + bytes_up) / profile.bytes_per_sec
+            secs += (
+                traffic.bytes_down(state, self.method.algorithm) + bytes_up
+            ) / profile.bytes_per_sec
         return float(secs)
 
     def _warn_of_deadline(self, round_num: int, deadline: float, quickest: float) -> None:
@@ -135,7 +143,3 @@ class Turns:
                 *(round_num, deadline, quickest),
             )
         self._has_warned_of_deadline = True
-
-
-def with_parts(state: ServerState, **parts: Any) -> ServerState:
-    return dataclasses.replace(state, algorithm_state=state.algorithm_state | parts)

@@ -140,10 +140,16 @@ class Config:
             "finetune_epochs": self.hooks.finetune_epochs,
             "client_profiles": self.method.clock.client_profiles,
             "sampler": self.method.needs_population,
+            "attack": self.method.attacking.attack != "none",
+            "personal_layers": self.method.personal_layers,
         }
         for flag, is_used in own.items():
             if is_used and self.engine.engine == "tff":
                 raise UsageError(f"--{flag} does not run on --engine=tff. Use --engine=local.")
+        if self.run.baseline != "none" and own["attack"]:
+            raise UsageError(
+                f"--baseline={self.run.baseline} has no server to attack. Leave out --attack."
+            )
         if self.run.baseline != "none" and self.method.needs_population:
             raise UsageError(
                 f"--baseline={self.run.baseline} has no server to choose clients or wait for them. "

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedtrain.algorithms.attacks.attackers import Attackers
+from fedtrain.algorithms.personal import may_give_own_models
 from fedtrain.assembly.config import Config
 from fedtrain.assembly.process import client_setup
 from fedtrain.backends.protocol import Backend
@@ -36,6 +38,7 @@ def build_hooks(
     data: FederatedData,
     model_fn: Callable[[], Any],
     extra_hooks: Sequence[Hook] = (),
+    attackers: Attackers | None = None,
 ) -> tuple[list[Hook], list[View]]:
     """Users' hooks come after evaluation and before selection, so each sees what it needs."""
     settings = config.hooks
@@ -57,6 +60,10 @@ def build_hooks(
             last_round=config.run.total_rounds,
             table=scores,
             clients_are_alone=config.run.baseline == "alone",
+            may_have_own_models=config.run.baseline == "none"
+            and may_give_own_models(config.method.algorithm, config.method.personal_layers),
+            algorithm=config.method.algorithm,
+            attackers=attackers,
             fine_tuning=_fine_tuning(config, backend, data, model_fn),
         )
         hooks.append(evaluation)

@@ -40,13 +40,14 @@ class Named:
         return isinstance(self.given, str) and self.given.startswith(FROM_PYTHON)
 
     def load(self) -> Any:
-        found, base = self.given, catalog.OWN_CLASSES[self.flag]
+        found, bases = self.given, catalog.OWN_CLASSES[self.flag]
         if isinstance(found, str):
             found = user_code.load(found, f"--{self.flag}")
-        if not issubclass(found if isinstance(found, type) else type(found), base):
+        if not issubclass(found if isinstance(found, type) else type(found), bases):
+            names = " or ".join(f"fedtrain.{base.__name__}" for base in bases)
             raise UsageError(
                 f"{found!r} is not {'an' if self.flag[0] == 'a' else 'a'} {self.flag}. Give a "
-                f"subclass of fedtrain.{base.__name__}, or an instance of one."
+                f"subclass of {names}, or an instance of one."
             )
         return found
 

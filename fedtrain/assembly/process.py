@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import catalog
+from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.buffered import BufferedProcess
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
@@ -52,7 +53,7 @@ def create_process(
       workers: Clients trained side by side. By default, the cores this process may use.
       **settings: The round, optimizer, algorithm, aggregator, backend and engine flags of
         `fedtrain train`, such as `client_learning_rate=0.05` or `server_adam_beta_2=0.99`. Besides
-        a name, `algorithm` takes a subclass of `fedtrain.FedAvg` or an instance; and an optimizer
+        a name, `algorithm`, `aggregator` and `attack` take your class or an instance; an optimizer
         takes a Keras optimizer, or on the server `fedtrain.optimizers.FLARS(...)`, which then gives
         the learning rate. Without `backend`, a Keras that is already on JAX decides.
         With `sampler`, which also takes a `fedtrain.Sampler`, or with `client_profiles`, the
@@ -110,6 +111,7 @@ def client_setup(
     method: Method, model_fn: Callable[[], Any], seed: int, computing: BackendSettings
 ) -> ClientSetup:
     local, optimizer = method.local_training, method.client_optimizer
+    keras_optimizer.name_weights([optimizer, method.server_optimizer], model_fn, seed)
     return ClientSetup(model_fn, local, optimizer, seed, computing.clients_per_block)
 
 
@@ -143,10 +145,12 @@ def federated_process(
     population_size: int | None,
     profiles: Profiles | None = None,
     draws_cohorts: bool = False,
+    attackers: Attackers | None = None,
 ) -> FederatedProcess:
     kind = BufferedProcess if method.clock.buffer_size else FederatedProcess
     draws_cohorts |= method.needs_population
-    return kind(engine, method, seed, population_size, draws_cohorts, profiles)
+    attackers = attackers or method.attackers(seed)
+    return kind(engine, method, seed, population_size, draws_cohorts, profiles, attackers)
 
 
 def method_of_keywords(

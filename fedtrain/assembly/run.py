@@ -125,11 +125,11 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
 
 
 def _changeable_part(process: Any) -> Callable[[Any], Any]:
-    """Of our processes' states, a user's code gets hold of `algorithm_state` alone."""
+    """Of our processes' states, a user's code gets hold of the method's parts alone."""
     if not type(process).__module__.startswith("fedtrain."):
         return lambda state: state
     if isinstance(process, FederatedProcess) and _own_classes(process.method):
-        return lambda state: state.algorithm_state
+        return lambda state: (state.algorithm_state, state.aggregator_state)
     return lambda state: None
 
 
@@ -139,7 +139,7 @@ def _own_classes(method: Method) -> list[tuple[str, Any]]:
     return [
         (flag, part)
         for flag, whole in parts.items()
-        for part in (whole.links if isinstance(whole, Chain) else [whole])
+        for part in (whole.users_parts if isinstance(whole, Chain) else [whole])
         if part is not None and not type(part).__module__.startswith("fedtrain.")
     ]
 

@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from fedtrain.algorithms.personal import Split
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import own_flags
 from fedtrain.assembly.config import ESCAPED, OPTIONS, Config, repeatable
@@ -146,6 +147,11 @@ class FinalModel(View):
         if not (files.is_ours(name, also=is_current) and is_current(files.folder.read(name))):
             files.write(name, marked(content))
         _log.info("Model:   %s", files.folder.location(name))
+        if (split := Split.of(checkpoint.state)).gives_own_models:
+            lack = ", whose personal weights are untrained" if split.personal else ""
+            _log.info(
+                "That is the server's%s. `fedtrain export --client=ID` gives a client's.", lack
+            )
 
     def _model_file(self, checkpoint: Checkpoint) -> tuple[str, bytes]:
         checkpoint.state.model.assign_weights_to(self._model)

@@ -36,9 +36,13 @@ class SavedRun:
         return pd.DataFrame(self._saved.rows, columns=table_columns(self._saved.history))
 
     @caller.left_as_found()
-    def model(self, model: str | Callable[[], Any] | None = None) -> Any:
-        """Returns a new Keras model with the weights. `model` is for code that has moved."""
-        choice = dataclasses.replace(self._choice, backend=backends.of_loaded_keras())
+    def model(self, model: str | Callable[[], Any] | None = None, client: str | None = None) -> Any:
+        """Returns a new Keras model with the server's weights, or with a client's own.
+
+        `model` is for code that has moved.
+        """
+        backend = backends.of_loaded_keras()
+        choice = dataclasses.replace(self._choice, backend=backend, client=client)
         trained = TrainedModel.of(self._folder, self._saved, choice)
         return dataclasses.replace(trained, reference=model or trained.reference).build()
 

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fedtrain.algorithms.personal import Split
 from fedtrain.assembly.config import with_later_defaults
 from fedtrain.assembly.run_files import MODEL_FILE
+from fedtrain.assembly.saved_clients import SavedClients
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.settings import BACKENDS
@@ -39,8 +41,12 @@ class ModelChoice:
     round: str = setting(
         "latest", "latest, best (by the run's --best_metric), or a round that has a checkpoint."
     )
+    client: str | None = setting(None, "This client's own model, where clients have one.")
     model: str | None = setting(
         None, "For a model of your own that has moved: its file.py:function or .keras file."
+    )
+    algorithm: str | None = setting(
+        None, "Likewise for an algorithm of your own that makes clients' models: its file.py:Class."
     )
     backend: str | None = setting(
         None, "The framework that Keras runs on. Default: the run's.", choices=BACKENDS
@@ -49,6 +55,11 @@ class ModelChoice:
     def __post_init__(self) -> None:
         if self.round not in ("latest", "best") and not self.round.isdecimal():
             raise UsageError(f"--round takes latest, best or a round's number, not {self.round!r}.")
+        if self.round == "best" and self.client is not None:
+            raise UsageError(
+                "Only the server's model is kept from the best round. With --client, give --round "
+                "a round that has a checkpoint; --keep_every keeps more of those."
+            )
 
     @property
     def round_num(self) -> int | None:
@@ -84,6 +95,8 @@ class TrainedModel:
     settings: dict[str, Any]
     assets: dict[str, Any]
     reference: str | Callable[[], Any]  # As for --model.
+    clients: SavedClients | None = None  # If the method gave them models, and none was chosen.
+    has_untrained_weights: bool = False  # It is the server's model, and some weights are personal.
 
     @classmethod
     def load(cls, location: str, choice: ModelChoice) -> "TrainedModel":
@@ -104,13 +117,29 @@ class TrainedModel:
             weights, round_num = best.weights, best.round_num
             _log.info("The best %s is %.4g, at round %d.", best.metric, best.value, round_num)
         _log.info("Loaded %s (round %d)", saved.path, round_num)
-        if saved.config.get("baseline") == "alone":
-            _log.warning("Each client of this run trained alone. This is the largest one's model.")
         folder = split_location(folder)[0] if reading.is_checkpoint(folder) else folder
         reference = choice.model or saved.config["model"]
         settings = with_later_defaults(saved.config)
         settings["backend"] = choice.backend or settings["backend"]
-        return cls(folder, round_num, weights, settings, saved.assets, reference)
+        trained = cls(folder, round_num, weights, settings, saved.assets, reference)
+        clients = SavedClients(saved.state, settings, trained.start_backend, choice.algorithm)
+        if choice.client is not None:
+            return dataclasses.replace(trained, weights=clients.model_of(choice.client))
+        if saved.config.get("baseline") == "alone":
+            _log.warning("Each client of this run trained alone. This is the largest one's model.")
+        split = Split.of(saved.state)
+        return dataclasses.replace(
+            trained,
+            clients=clients if split.gives_own_models and choice.round != "best" else None,
+            has_untrained_weights=bool(split.personal),
+        )
+
+    def warn_if_untrained(self) -> None:
+        if self.has_untrained_weights:
+            _log.warning(
+                "This is the server's model, whose personal weights were never trained. Add "
+                "--client=ID for a client's."
+            )
 
     @property
     def task(self) -> Task:
@@ -122,18 +151,20 @@ class TrainedModel:
     def start_backend(self) -> Backend:
         return backends.start(self.settings["backend"], self.settings["kernel_threads"])
 
-    def build(self) -> Any:
+    def build(self, needs_loss: bool = False) -> Any:
         """Returns the Keras model with these weights."""
         with scratch_folder() as scratch:
             reference = self.reference
+            loss: Any = "own_or_guessed" if needs_loss else "optional"
             if str(reference).startswith(FROM_PYTHON):
                 reference = self._copy_of_final_model(scratch)
+                loss = "own" if needs_loss else loss
             model_fn = ModelFn(reference, self.task)
             self.start_backend()
             defaults = model_fn.defaults()
             recorded = {flag: self.settings[flag] for flag in defaults if flag in self.settings}
             model_fn = ModelFn(
-                reference, self.task, arguments.parse(recorded, defaults, str(reference))
+                reference, self.task, arguments.parse(recorded, defaults, str(reference)), loss
             )
             model = build_model(model_fn, self.settings["seed"])
         self._check_is_same(model)

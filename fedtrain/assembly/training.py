@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from fedtrain.algorithms import baselines
+from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
 from fedtrain.assembly import devices, own_classes, own_flags, privacy, process
@@ -46,6 +47,7 @@ from fedtrain.hooks.progress import Progress
 from fedtrain.loop.hook_protocol import Hook
 from fedtrain.models import arguments, catalog
 from fedtrain.models.building import build_model
+from fedtrain.models.constant import constant_weights
 from fedtrain.models.model_fn import ModelFn, layers_fingerprint
 
 ENCODING_ADVICE = (
@@ -83,6 +85,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
     profiles = _profiles(config, data, settings)
+    attackers = config.method.attackers(seed, data.train)
     if plan := _privacy_plan(config, data, newest, source):
         config = dataclasses.replace(config, method=plan.applied_to(config.method))
         settings |= privacy.settings_of(config.method)
@@ -100,10 +103,10 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     settings["clients_per_block"] = config.to_check(saved)["clients_per_block"]
     _log.info("%s", describe_settings(config, given, settings, model))
     devices.announce(config, backend)
-    hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or ())
+    hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or (), attackers)
     with contextlib.ExitStack() as stack:
         built, client_datasets_fn = _process(
-            config, backend, data, model_fn, cohort_fn, profiles, stack
+            config, backend, data, model_fn, cohort_fn, profiles, attackers, stack
         )
         return run(
             built,
@@ -258,6 +261,7 @@ def _process(
     model_fn: ModelFn,
     cohort_fn: baselines.CohortFn,
     profiles: Profiles | None,
+    attackers: Attackers | None,
     stack: contextlib.ExitStack,
 ) -> tuple[Any, baselines.CohortFn]:
     """Returns the process and its `client_datasets_fn`. The engine is closed with `stack`."""
@@ -273,10 +277,18 @@ def _process(
     )
     stack.callback(engine.close)
     if config.run.baseline == "none":
-        built = process.federated_process(engine, method, seed, len(data.train), profiles)
+        built = process.federated_process(
+            engine, method, seed, len(data.train), profiles, attackers=attackers
+        )
     else:
         built, cohort_fn = baselines.build_baseline(
-            config.run.baseline, method.client.rate, engine, data, cohort_fn, seed=seed
+            config.run.baseline,
+            method.client.rate,
+            engine,
+            data,
+            cohort_fn,
+            seed=seed,
+            constant_weights=functools.partial(constant_weights, model_fn, seed, data.train),
         )
     if isinstance(engine, RayEngine) and (cohort := cohort_fn(1)):
         engine.start_workers(cohort)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.algorithms.kept import SLOTS
+from fedtrain.algorithms.personal import Split
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import NoCheckpointError
 from fedtrain.checkpoint.reading import load_checkpoint
@@ -218,12 +220,13 @@ class WarmStart:
         if origins != list(places.values()):
             return new
         # Control variates, adaptive bounds and the privacy spent are for this very model.
-        if run.config.get("algorithm") == begun.config.get("algorithm"):
+        if all(run.config.get(n) == begun.config.get(n) for n in ("algorithm", "personal_layers")):
             carried = old.algorithm_state
             if "metrics" not in self._settings.init_keep and "server" in (carried or ()):
                 # The clock and the sampler count the rounds of the run that they were in.
-                carried = {part: carried[part] for part in ("server", "clients")}
+                carried = {part: carried[part] for part in ("server", *SLOTS) if part in carried}
             new = dataclasses.replace(new, algorithm_state=carried)
+            new = Split.of(begun.state).recorded_in(new)
         return dataclasses.replace(new, aggregator_state=old.aggregator_state)
 
 

@@ -1,173 +1,194 @@
-"""One client's part of a round, written once for NumPy arrays and for a traced program."""
+"""The client that algorithms are given, written once for NumPy arrays and for a traced program."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-import numpy as np
-
-from fedtrain.algorithms.contract import GradientRule, Training
-from fedtrain.algorithms.norms import checked_norm
+from fedtrain.algorithms import kept
+from fedtrain.algorithms.checks import conform
+from fedtrain.algorithms.contract import GradientRule, Loss, Training
+from fedtrain.algorithms.results import moved_statistics
 from fedtrain.algorithms.work import ClientWork
-from fedtrain.core.arrays import all_finite
+from fedtrain.backends.passes import EVERY_EXAMPLE, ClientRuntime, Pass, Start, TrainOptions
+from fedtrain.core.arrays import read_only
 from fedtrain.core.errors import UsageError
-from fedtrain.core.randomness import derive_rng, derive_seed
+from fedtrain.core.identity import Function
+from fedtrain.core.messages import as_list, did_you_mean
 from fedtrain.core.state import Arrays
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainOptions:
-    """The choices about a pass over a client's batches that each need their own compiled code."""
-
-    gradient_rule: GradientRule | None = None
-    fixes_optimizer_state: bool = False
-    tracks_gradients: bool = False
-    moves_weights: bool = True
-
-
-class TrainingTotals(NamedTuple):
-    """What such a pass adds up to."""
-
-    delta: Arrays
-    gradients: Arrays  # Each step's times its batch size, and likewise their norms.
-    gradient_norms: Arrays
-    statistics: dict[int, Any]  # As in `ClientResults`, and so is the next.
-    metric_sums: Arrays
-
-    @property
-    def is_finite(self) -> Any:
-        """Judges the update and the loss. A user's metric may be NaN for reasons of its own."""
-        changes = (*self.delta, *self.gradients, *self.gradient_norms, *self.statistics.values())
-        return all_finite([*changes, *self.metric_sums[:1]])
-
-
-# Runs one pass, given the gradient rule's extras and the optimizer's fixed state or None.
-RunPass = Callable[[TrainOptions, Any, Any], TrainingTotals]
-
-
-class Unsummed(NamedTuple):
-    """What is kept apart for each client. None stands for what it does not have."""
-
-    loss_sum: Any  # Over its examples.
-    update_norm: Any
-    delta: Arrays | None = None  # Where the combiner needs each.
-    state: Any = None
-    others: Any = None  # Its extras and its statistics' changes, where the work `keeps_each`.
-
-
-class Contribution(NamedTuple):
-    """What one client adds to the `ClientResults` of those names, if it `is_finite`."""
-
-    delta: Arrays
-    extras: dict[str, Arrays]
-    statistics: dict[int, Any]
-    counts: dict[str, Any]
-    metric_sums: Arrays
-    own: Any = None  # An `Unsummed`. Sums over several clients have none.
-    is_finite: Any = True
-
-
-class LocalClient:
-    """The `Participant` that algorithms are given. Under a trace it has no id."""
-
-    def __init__(
-        self,
-        work: ClientWork,
-        client_id: str | None,
-        run_pass: RunPass,
-        make_rng: Callable[..., Any],
-        num_steps: Any,
-        num_examples: Any,
-    ) -> None:
-        self.seed, self.round_num = work.seed, work.round_num
-        self.learning_rate = work.learning_rate
-        self._work, self._id, self._run_pass, self._make_rng = work, client_id, run_pass, make_rng
-        self._num_steps, self._num_examples = num_steps, num_examples
-        self._first_passes: dict[bool, TrainingTotals] = {}  # By `moves_weights`.
-        self._is_finite: Any = True
-
-    @property
-    def id(self) -> str:
-        if self._id is None:
-            raise UsageError(
-                f"{type(self._work.algorithm).__name__}.client_update asks for client.id, but it "
-                "is marked traceable, so one call stands for every client. Draw random numbers "
-                'from client.rng("purpose"), or remove the mark.'
-            )
-        return self._id
-
-    def train(
-        self,
-        *,
-        gradient_rule: GradientRule | None = None,
-        extras: Any = (),
-        fixed_optimizer_state: Any = None,
-        track_gradients: bool = False,
-    ) -> Training:
-        options = TrainOptions(gradient_rule, fixed_optimizer_state is not None, track_gradients)
-        totals = self._run(options, extras, fixed_optimizer_state)
-        training = Training(totals.delta, self._num_steps, self._num_examples)
-        if not track_gradients:
-            return training
-        norms, *gradients = self._means([*totals.gradient_norms, *totals.gradients])
-        return dataclasses.replace(training, mean_gradient=gradients, mean_gradient_norms=norms)
-
-    def gradient(self) -> Arrays:
-        options = TrainOptions(tracks_gradients=True, moves_weights=False)
-        return self._means(self._run(options, (), None).gradients)
-
-    def rng(self, purpose: str, *narrower: str) -> Any:
-        return self._make_rng(purpose, *narrower)
-
-    def contribute(self, client_state: Any, weight: Any) -> Contribution:
-        """Does the round's work, and weights what it sends."""
-        update, counts, is_finite, norm = self._work.run(self, client_state)
-        untrained = TrainingTotals([], [], [], {}, [])
-        recorded = self._first_passes.get(True) or self._first_passes.get(False) or untrained
-        is_summed = self._work.is_summed
-        with np.errstate(over="ignore", invalid="ignore"):
-            delta = [array * weight for array in update.delta] if is_summed else []
-            extras = {name: [a * weight for a in arrays] for name, arrays in update.extras.items()}
-            statistics = {place: a * weight for place, a in recorded.statistics.items()}
-        if norm is None:
-            norm, has_finite_delta = checked_norm(delta, weight)
-        else:
-            has_finite_delta = all_finite(delta)
-        loss_sum = recorded.metric_sums[0] if recorded.metric_sums else None
-        others = (dict(update.extras), recorded.statistics) if self._work.keeps_each else None
-        return Contribution(
-            delta=delta,
-            extras=extras,
-            statistics=statistics,
-            counts=counts,
-            metric_sums=recorded.metric_sums,
-            own=Unsummed(loss_sum, norm, None if is_summed else update.delta, update.state, others),
-            is_finite=self._is_finite
-            & is_finite
-            & has_finite_delta
-            & all_finite(itertools.chain(*extras.values())),
-        )
-
-    def _run(self, options: TrainOptions, extras: Any, optimizer_state: Any) -> TrainingTotals:
-        totals = self._run_pass(options, extras, optimizer_state)
-        self._is_finite &= totals.is_finite
-        if self._is_finite is False:  # Only a trace has to go on, without knowing.
-            raise NotFiniteError
-        self._first_passes.setdefault(options.moves_weights, totals)
-        return totals
-
-    def _means(self, totals: Arrays) -> Arrays:
-        return [total / self._num_examples for total in totals]
 
 
 class NotFiniteError(Exception):
     """Ends an algorithm's work on a client whose training went to NaN or infinity."""
 
 
-def client_rng(work: ClientWork, client_id: str, purpose: str, *narrower: str) -> Any:
-    """Returns the generator behind `Participant.rng`."""
-    key = work.seed, work.round_num, client_id, purpose
-    for part in narrower:
-        key = derive_seed(*key), 0, "", part
-    return derive_rng(*key)
+class LocalClient:
+    """A `Participant`, which also notes what its passes came to.
+
+    Attributes:
+      is_finite: Whether every pass was.
+      own_statistics: Those of its whole personal model, by name, as `personal` passes left them.
+    """
+
+    def __init__(self, work: ClientWork, runtime: ClientRuntime, state: kept.Kept) -> None:
+        self.seed, self.round_num = work.seed, work.round_num
+        self.learning_rate, self.num_examples = work.learning_rate, runtime.num_examples
+        self.weight_names, self.personal_names = [*work.weights.trainable], work.split.personal
+        self.is_finite: Any = True
+        self.own_statistics = state.get(kept.STATISTICS, {})
+        self._work, self._runtime, self._personal = work, runtime, state.get(kept.PERSONAL, {})
+        self._received = [self._personal.get(n, w) for n, w in work.weights.trainable.items()]
+        self.weights = [*map(read_only, self._received)]
+        self._trainings: dict[Training, Pass] = {}
+        self._first_passes: dict[int, Pass] = {}  # By how well their kind stands for the round.
+
+    @property
+    def id(self) -> str:
+        if self._runtime.client_id is None:
+            raise UsageError(
+                f"{self._name}.client_update, or a stage, asks for client.id, but it "
+                "is marked traceable, so one call stands for every client. Draw random numbers "
+                'from client.rng("purpose"), or remove the mark.'
+            )
+        return self._runtime.client_id
+
+    @functools.cached_property
+    def label_counts(self) -> Any:
+        return self._runtime.label_counts()
+
+    def train(
+        self,
+        *,
+        weights: Arrays | None = None,
+        epochs: int | None = None,
+        learning_rate: Any = None,
+        trainable: Iterable[str] | None = None,
+        loss: Loss | None = None,
+        gradient_rule: GradientRule | None = None,
+        extras: Any = (),
+        fixed_optimizer_state: Any = None,
+        track_gradients: bool = False,
+        personal: bool = False,
+    ) -> Training:
+        self._check_numbers(epochs, learning_rate)
+        options = TrainOptions(
+            self._function("gradient_rule", gradient_rule),
+            fixed_optimizer_state is not None,
+            track_gradients,
+            loss=self._function("loss", loss),
+            frozen=self._frozen(trainable),
+        )
+        first = self._conformed(weights, "train")
+        start = self._start(first, personal)._replace(
+            received=self._by_position(self._received) if gradient_rule and weights else None,
+            learning_rate=learning_rate,
+            optimizer_state=fixed_optimizer_state,
+            extras=extras,
+        )
+        done = self._run(options, start, epochs, rank=1 if personal else 0)
+        if personal and self.own_statistics:
+            self.own_statistics = self.moved(self.own_statistics, done.totals.statistics)
+        training = Training(first, done.totals.delta, done.num_steps, done.num_examples)
+        if track_gradients:
+            sums = [*done.totals.gradient_norms, *done.totals.gradients]
+            norms, *means = (total / done.num_examples for total in sums)
+            training = dataclasses.replace(training, mean_gradient=means, mean_gradient_norms=norms)
+        self._trainings[training] = done._replace(totals=_to_report(done.totals, personal))
+        return training
+
+    def gradient(self, weights: Arrays | None = None) -> Arrays:
+        options = TrainOptions(tracks_gradients=True, moves_weights=False)
+        done = self._run(options, self._start(self._conformed(weights, "gradient")), None, rank=2)
+        return [total / done.num_examples for total in done.totals.gradients]
+
+    def evaluate(self, weights: Arrays | None = None, *, personal: bool = False) -> dict[str, Any]:
+        options = TrainOptions(moves_weights=False, only_scores=True)
+        start = self._start(self._conformed(weights, "evaluate"), personal)
+        done = self._run(options, start, EVERY_EXAMPLE, rank=3)
+        loss, *sums = done.totals.metric_sums
+        return {**self._runtime.metrics(sums), "loss": loss / done.num_examples}
+
+    def rng(self, purpose: str, *narrower: str) -> Any:
+        return self._runtime.rng(purpose, *narrower)
+
+    def reported_pass(self, training: Training | None) -> Pass | None:
+        """Returns the pass whose loss, metrics and moving statistics stand for the round."""
+        if training is None:
+            return self._first_passes[min(self._first_passes)] if self._first_passes else None
+        if not isinstance(training, Training) or training not in self._trainings:
+            raise UsageError(
+                f"{self._name} must give ClientUpdate, as `training`, what client.train returned."
+            )
+        return self._trainings[training]
+
+    def moved(self, own: Mapping[str, Any], changes: Mapping[int, Any]) -> dict[str, Any]:
+        """Returns weights by name, with a pass's changes made to those that are statistics."""
+        names = [*self._work.weights.non_trainable]
+        changes = {place: change for place, change in changes.items() if names[place] in own}
+        new = moved_statistics({place: own[names[place]] for place in changes}, changes, 1)
+        return {**own, **{names[place]: value for place, value in new.items()}}
+
+    @property
+    def _name(self) -> str:
+        return type(self._work.algorithm).__name__
+
+    def _run(self, options: TrainOptions, start: Start, epochs: int | None, rank: int) -> Pass:
+        done = self._runtime.run_pass(options, start, epochs)
+        self.is_finite &= done.totals.is_finite
+        if self.is_finite is False:  # Only a trace has to go on, without knowing.
+            raise NotFiniteError
+        self._first_passes.setdefault(
+            rank, done._replace(totals=_to_report(done.totals, rank == 1))
+        )
+        return done
+
+    def _start(self, weights: Arrays, personal: bool = False) -> Start:
+        own = self._personal | (self.own_statistics if personal else {})
+        names = enumerate(self._work.weights.non_trainable)
+        return Start(self._by_position(weights), {i: own[name] for i, name in names if name in own})
+
+    def _by_position(self, weights: Arrays) -> dict[int, Any]:
+        """Leaves out the server's own arrays, which the backend has already."""
+        pairs = enumerate(zip(weights, self._work.weights.trainable.values(), strict=True))
+        return {place: weight for place, (weight, sent) in pairs if weight is not sent}
+
+    def _conformed(self, weights: Arrays | None, call: str) -> Arrays:
+        if weights is None:
+            return self._received
+        return conform(weights, self._received, f"{self._name}, in client.{call}(weights=...),")
+
+    def _frozen(self, trainable: Iterable[str] | None) -> frozenset[int]:
+        if trainable is None:
+            return frozenset()
+        names = [trainable] if isinstance(trainable, str) else [*trainable]
+        for name in names:
+            if not isinstance(name, str) or name not in self.weight_names:
+                raise UsageError(
+                    f"{self._name} gave client.train(trainable=...) {name!r:.60}, which is not in "
+                    f"client.weight_names.{did_you_mean(str(name), self.weight_names)} They are:"
+                    + as_list(self.weight_names)
+                )
+        return frozenset(i for i, name in enumerate(self.weight_names) if name not in names)
+
+    def _function(self, keyword: str, given: Callable[..., Any] | None) -> Function | None:
+        if given is not None and not callable(given):
+            raise UsageError(f"{self._name} must give client.train a function as `{keyword}`.")
+        return None if given is None else Function(given, self._work.algorithm)
+
+    def _check_numbers(self, epochs: Any, rate: Any) -> None:
+        if epochs is not None and not (isinstance(epochs, numbers.Integral) and int(epochs) > 0):
+            raise UsageError(
+                f"{self._name} gave client.train epochs={epochs!r:.60}. Give a whole number above "
+                "0, which in a traceable method must be the same for every client."
+            )
+        is_number = isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()
+        if rate is not None and not is_number:
+            raise UsageError(
+                f"{self._name} gave client.train learning_rate={rate!r:.60}. Give one number."
+            )
+
+
+def _to_report(totals: Any, is_personal: bool) -> Any:
+    """A personal model's statistics are not the server's business."""
+    return totals._replace(statistics={}) if is_personal else totals

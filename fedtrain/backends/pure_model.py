@@ -110,13 +110,15 @@ class PureModel(abc.ABC):
     # The next three are called inside `holding`. Unless `num_rows` is None, later rows are padding.
 
     @abc.abstractmethod
-    def outputs_in_training(self, x: Any, num_rows: Any) -> Any: ...
+    def outputs_of(self, x: Any, num_rows: Any, training: bool = True) -> Any: ...
 
-    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
+    def batch_loss(
+        self, batch: Examples, outputs: Any, num_rows: Any, training: bool = True
+    ) -> Any:
         """Returns the compiled loss, with the layers' penalties."""
         x, y, weights = with_weights(batch)
         with keras_internals.output_losses_diverted(self.model) as values:
-            loss = keras_internals.total_loss(self.model, x, y, outputs, weights, training=True)
+            loss = keras_internals.total_loss(self.model, x, y, outputs, weights, training=training)
         for each, value in zip(keras_internals.output_losses(self.model), values, strict=True):
             size = ops.shape(first_array(x))[0] if num_rows is None else num_rows
             each.tracker.update_state(ops.mean(value), ops.cast(size, "float32"))
@@ -126,17 +128,30 @@ class PureModel(abc.ABC):
         x, y, weights = with_weights(batch)
         self.model.compute_metrics(x, y, outputs, weights)
 
+    def forward(
+        self,
+        trainable: Arrays,
+        state: ModelState,
+        batch: Examples,
+        num_rows: Any,
+        training: bool = True,
+    ) -> tuple[Any, Any, ModelState]:
+        """Returns a batch's loss, the part of it that is the layers' penalties, and the state."""
+        with self.holding(trainable, state) as read_state:
+            outputs = self.outputs_of(batch[0], num_rows, training)
+            loss = ops.cast(self.batch_loss(batch, outputs, num_rows, training), "float32")
+            penalty = sum(ops.cast(ops.sum(term), "float32") for term in self.model.losses)
+            self.update_metrics(batch, outputs, num_rows)
+        return loss, penalty, read_state()
+
     def loss_and_gradients(
         self, trainable: Arrays, state: ModelState, batch: Examples, num_rows: Any
     ) -> tuple[Any, Arrays, ModelState]:
         """Trains on a batch."""
 
         def loss_of(trainable: Arrays) -> tuple[Any, tuple[Any, ModelState]]:
-            with self.holding(trainable, state) as read_state:
-                outputs = self.outputs_in_training(batch[0], num_rows)
-                loss = ops.cast(self.batch_loss(batch, outputs, num_rows), "float32")
-                self.update_metrics(batch, outputs, num_rows)
-            return loss, (ops.mean(loss), read_state())  # As in Keras, if it is not reduced.
+            loss, _, new = self.forward(trainable, state, batch, num_rows)
+            return loss, (ops.mean(loss), new)  # As in Keras, if it is not reduced.
 
         gradients, (loss, new) = self.gradients_of(loss_of, trainable)
         return loss, gradients, new

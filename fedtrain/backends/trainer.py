@@ -2,30 +2,36 @@
 
 import abc
 import dataclasses
-import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fedtrain.algorithms import kept, labels
+from fedtrain.algorithms.columns import apart_from, as_columns
+from fedtrain.algorithms.contract import Weight
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.settings import LocalTraining
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.work import ClientWork, client_rng
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.blocks import blocks_by_examples
-from fedtrain.backends.client import (
-    Contribution,
-    LocalClient,
-    NotFiniteError,
-    TrainingTotals,
-    TrainOptions,
-    Unsummed,
-    client_rng,
-)
+from fedtrain.backends.client import NotFiniteError
+from fedtrain.backends.contribution import Contribution, Unsummed, contribute
+from fedtrain.backends.passes import EVERY_EXAMPLE, Pass, Start, TrainingTotals, TrainOptions
 from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import Client
+from fedtrain.data.clients import ArrayClient, BatchedClient, Client, Examples
+from fedtrain.models import weight_layers
 from fedtrain.optimizers.rules import SGD, Optimizer
+
+if TYPE_CHECKING:  # It imports Keras.
+    from fedtrain.backends.pure_model import PureModel
+
+_log = logging.getLogger(__name__)
+
+_USUAL_PROGRAMS = 8  # More than this from one function of the user's is no longer a handful.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,7 @@ class ClientSetup:
 class LoadedBlock(NamedTuple):
     usable: list[ClientBatches]
     empty: list[str]  # The ids of clients with nothing to train on.
+    sources: Mapping[str, Client]  # Every client, by id.
     prepared: Any = None  # Whatever else the backend has made ready.
 
 
@@ -49,6 +56,7 @@ class Trainer(abc.ABC):
     """Keeps one model and its compiled code between rounds. Threads may share it."""
 
     num_gpus = 0  # That it deals blocks to, and keeps results on.
+    _keras_model: Any
 
     def __init__(self, setup: ClientSetup, initial_weights: ModelWeights) -> None:
         if not initial_weights.trainable:
@@ -57,6 +65,7 @@ class Trainer(abc.ABC):
                 "keras.Input(shape) or call it on one batch."
             )
         self.setup = setup
+        self._options_met: dict[str, set[TrainOptions]] = {}  # By the user's functions in them.
         self.initial_optimizer_state = setup.optimizer.initialize(
             list(initial_weights.trainable.values())
         )
@@ -67,18 +76,36 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def run_pass(
-        self,
-        work: ClientWork,
-        batches: ClientBatches,
-        options: TrainOptions,
-        extras: Any,
-        optimizer_state: Any,
+        self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
     ) -> TrainingTotals:
-        """Goes over one client's batches, and returns NumPy arrays. See `client.RunPass`."""
+        """Goes over one client's batches, and returns NumPy arrays."""
 
-    @abc.abstractmethod
+    def model_for(self, examples: Examples) -> "PureModel":
+        """Returns the model, which the first call tries out on such examples."""
+        raise NotImplementedError
+
+    def metric_values(self, examples: Examples, sums: Sequence[Any]) -> dict[str, float]:
+        """Returns the model's metrics, given their variables."""
+        raise NotImplementedError
+
     def metrics(self, results: ClientResults) -> dict[str, Any]:
         """Returns the loss and the model's metrics, from the sums of clients that have trained."""
+        loss, *sums = results.metric_sums
+        own = self.metric_values(results.blank_example, sums)
+        return {"loss": float(loss) / results.num_examples, **own}
+
+    def describe_weights(self) -> list[Weight]:
+        model, holders = self._keras_model, weight_layers.holders(self._keras_model)
+        paths: dict[int, str] = {}
+        described = []
+        parts = (model.trainable_weights, model.non_trainable_weights), self.initial_weights()
+        for variables, names, is_trainable in zip(*parts, (True, False), strict=True):
+            for variable, name in zip(variables, names, strict=True):
+                layer = holders[id(variable)]
+                path = paths.setdefault(id(layer), name.rpartition("/")[0] or layer.name)
+                classes = tuple(kind.__name__ for kind in type(layer).__mro__)
+                described.append(Weight(name, is_trainable, path, classes))
+        return described
 
     def announce(self, work: ClientWork) -> None:  # noqa: B027
         """Tells the user of anything about a round's work that they would not expect."""
@@ -99,11 +126,17 @@ class Trainer(abc.ABC):
 
         `place` is the block's among those of its round.
         """
-        loaded = LoadedBlock([], [])
+        loaded = LoadedBlock([], [], {client.id: client for client in block})
         for client in block:
             batches = client.num_examples and ClientBatches.of(
                 client, self.setup.local, self.setup.seed, work.round_num
             )
+            if batches and work.poisoners and client.id in work.poisoners:
+                num_classes = labels.num_classes_of(self.model_for(batches.examples).outputs)
+                examples = work.poisoners.poison(
+                    batches.examples, num_classes, client.id, work.round_num
+                )
+                batches = dataclasses.replace(batches, examples=examples)
             if batches and batches.weight(work.weighting):
                 loaded.usable.append(batches)
             else:
@@ -124,20 +157,17 @@ class Trainer(abc.ABC):
     ) -> Iterator[ClientResults]:
         """Yields the results of clients that have examples. A backend may know a faster way."""
         for batches in block.usable:
-            client = LocalClient(
-                work,
-                batches.client_id,
-                functools.partial(self.run_pass, work, batches),
-                functools.partial(client_rng, work, batches.client_id),
-                num_steps=len(batches.sizes),
-                num_examples=len(batches.order),
-            )
-            state = states.get(batches.client_id, work.initial_client_state)
+            runtime = _HostRuntime(self, work, batches, block.sources[batches.client_id])
+            saved = states.get(batches.client_id, {})
+            state = self.completed(work, batches, saved, lambda: work.initial_client_state)
             try:
-                sent = client.contribute(state, batches.weight(work.weighting))
+                sent = contribute(work, runtime, state)
             except NotFiniteError:
-                sent = None
-            if sent and sent.is_finite:
+                yield ClientResults(non_finite=[batches.client_id])
+                continue
+            if sent is None:
+                yield ClientResults(silent=[batches.client_id])
+            elif sent.is_finite:
                 yield results_of(work, [batches], sent, [sent.own])
             else:
                 yield ClientResults(non_finite=[batches.client_id])
@@ -146,8 +176,101 @@ class Trainer(abc.ABC):
         """Completes the sum of all of a round's blocks."""
         results.sort(cohort)
         metrics = self.metrics(results) if results.metric_sums else {}
-        results.metrics = {**metrics, "num_examples": results.num_examples}
+        metrics["num_examples"] = results.num_examples
+        own = as_columns(results.means_of_own_metrics().items())
+        results.metrics = metrics | apart_from(metrics, own.items())
         return results
+
+    def completed(
+        self, work: ClientWork, batches: ClientBatches, saved: kept.Kept, first: Callable[[], Any]
+    ) -> kept.Kept:
+        """Fills in what a client has not kept yet. `first` makes the algorithm's first state."""
+        state = {
+            kept.ALGORITHM: saved[kept.ALGORITHM] if kept.ALGORITHM in saved else first(),
+            kept.STAGES: work.stage_states(saved),
+        }
+        if work.split.gives_own_models:
+            others, places = [*work.weights.non_trainable.items()], self.model_for(batches.examples)
+            moving = dict(others[place] for place in places.moving)
+            changing = (work.weights.trainable | moving).items()
+            slots = {
+                kept.PERSONAL: {name: w for name, w in changing if name in work.split.personal},
+                kept.STATISTICS: moving if work.split.has_whole_models else {},
+            }
+            for slot, sent in slots.items():
+                state[slot] = {name: saved.get(slot, {}).get(name, w) for name, w in sent.items()}
+        return {slot: value for slot, value in state.items() if value is not None}
+
+    def for_epochs(
+        self, work: ClientWork, batches: ClientBatches, source: Client, epochs: int | None
+    ) -> ClientBatches:
+        """Returns the steps that --client_epochs_per_round would give, on the same examples."""
+        if epochs is None:
+            return batches
+        if isinstance(source, BatchedClient):  # Its owner's batches are one epoch.
+            times = epochs or 1
+            order, sizes = np.tile(batches.order, times), [*batches.sizes] * times
+            return dataclasses.replace(batches, order=order, sizes=sizes)
+        cap = None if epochs == EVERY_EXAMPLE else self.setup.local.max_elements
+        local = dataclasses.replace(self.setup.local, epochs=epochs or 1, max_elements=cap)
+        rows = ArrayClient(source.id, None, np.empty((source.num_examples, 0)))
+        steps = ClientBatches.of(rows, local, self.setup.seed, work.round_num)
+        return dataclasses.replace(batches, order=steps.order, sizes=steps.sizes)
+
+    def label_counts(self, examples: Examples) -> np.ndarray:
+        num_classes = labels.num_classes_of(self.model_for(examples).outputs)
+        classes = labels.classes_of(examples[1], num_classes, "client.label_counts")
+        return np.bincount(classes.ravel(), minlength=num_classes or 0)
+
+    def note(self, options: TrainOptions) -> None:
+        """Warns of a function that is a new one for each client, since each is compiled."""
+        if name := " and ".join(str(f) for f in (options.loss, options.gradient_rule) if f):
+            met = self._options_met.setdefault(name, set())
+            if len(met) <= _USUAL_PROGRAMS and options not in met:
+                met.add(options)
+                if len(met) > _USUAL_PROGRAMS:
+                    _log.warning(
+                        "%s is compiled again and again, which is slow. If it uses variables of "
+                        "client_update, pass their values as client.train(extras=...) instead.",
+                        name,
+                    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _HostRuntime:
+    """A `ClientRuntime` on NumPy arrays."""
+
+    trainer: Trainer
+    work: ClientWork
+    batches: ClientBatches
+    source: Client
+
+    @property
+    def client_id(self) -> str:
+        return self.source.id
+
+    @property
+    def num_examples(self) -> int:
+        return self.source.num_examples
+
+    @property
+    def weight(self) -> float:
+        return self.batches.weight(self.work.weighting)
+
+    def run_pass(self, options: TrainOptions, start: Start, epochs: int | None) -> Pass:
+        self.trainer.note(options)
+        batches = self.trainer.for_epochs(self.work, self.batches, self.source, epochs)
+        totals = self.trainer.run_pass(self.work, batches, options, start)
+        return Pass(totals, len(batches.sizes), len(batches.order))
+
+    def metrics(self, metric_sums: Sequence[Any]) -> dict[str, Any]:
+        return self.trainer.metric_values(self.batches.examples, metric_sums)
+
+    def label_counts(self) -> np.ndarray:
+        return self.trainer.label_counts(self.batches.examples)
+
+    def rng(self, purpose: str, *narrower: str) -> Any:
+        return client_rng(self.work, self.client_id, purpose, *narrower)
 
 
 def results_of(
@@ -157,22 +280,26 @@ def results_of(
     each: Sequence[Unsummed],
 ) -> ClientResults:
     """`sums` is over the clients that finished, and `each` has an entry for every one of them."""
+    weights = {batches.client_id: batches.weight(work.weighting) for batches in finished}
     results = ClientResults(
-        finished=[batches.client_id for batches in finished],
-        total_weight=sum(batches.weight(work.weighting) for batches in finished),
+        finished=[*weights],
+        weights=weights,
+        total_weight=sum(weights.values()),
         delta=sums.delta,
         extras=sums.extras,
         statistics=sums.statistics,
         counts=sums.counts,
         metric_sums=[np.asarray(total, np.float64) for total in sums.metric_sums],
-        num_examples=sum(len(batches.order) for batches in finished) if sums.metric_sums else 0,
+        num_examples=sum(int(own.num_examples) for own in each),
         blank_example=finished[0].blank_example,
     )
     for batches, own in zip(finished, each, strict=True):
         if own.loss_sum is not None:
-            results.losses[batches.client_id] = float(own.loss_sum) / len(batches.order)
+            results.losses[batches.client_id] = float(own.loss_sum) / int(own.num_examples)
         if own.update_norm is not None:
             results.update_norms[batches.client_id] = float(own.update_norm)
+        if own.metrics:
+            results.own_metrics[batches.client_id] = {k: float(v) for k, v in own.metrics.items()}
         if own.delta is not None:
             results.each_delta[batches.client_id] = own.delta
         if own.others is not None:

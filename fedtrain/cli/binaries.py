@@ -109,7 +109,7 @@ def define_flags(**defaults: Any) -> None:
 
 def _prefixes_of_the_binarys_classes() -> tuple[str, ...]:
     """absl parses before `train_from_flags` is given a class, so any of these may be the one."""
-    classes = list(OWN_CLASSES.values())
+    classes = [base for bases in OWN_CLASSES.values() for base in bases]
     for cls in classes:
         classes += cls.__subclasses__()
     names = [cls.__name__ for cls in classes if not cls.__module__.startswith("fedtrain.")]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,11 @@ from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.data import inference
 from fedtrain.data.clients import Client
 from fedtrain.data.loading import load_data
+from fedtrain.evaluation.evaluator import Groups
+from fedtrain.evaluation.personal import one_for_each
 from fedtrain.evaluation.tally import Scores
+
+_log = logging.getLogger(__name__)
 
 USAGE = """fedtrain evaluate RUN [DATA] [--flag=value ...]
 
@@ -54,8 +59,8 @@ def main(argv: list[str]) -> int:
     else:
         clients = _own_clients(trained, settings.split or "test", reading.encoding, *files)
 
-    with contextlib.closing(trained.evaluator(trained.build())) as evaluator:
-        scores = evaluator.evaluate(trained.weights, clients)
+    with contextlib.closing(trained.evaluator(trained.build(needs_loss=True))) as evaluator:
+        scores = evaluator.evaluate_groups(_with_models(trained, clients))
     if not scores.client_ids:
         raise UsageError("The data has no labelled example to score. Check its label column.")
     if settings.per_client:
@@ -65,6 +70,15 @@ def main(argv: list[str]) -> int:
     else:
         _print_summary(scores)
     return 0
+
+
+def _with_models(trained: TrainedModel, clients: Sequence[Client]) -> Groups:
+    """As in training, a client that has a model of its own is scored with that."""
+    if trained.clients and any(trained.clients.has_trained(c.id) for c in clients):
+        _log.info("Each client is scored with its own model.")
+        return trained.clients.with_models(clients)
+    trained.warn_if_untrained()
+    return [(trained.weights, clients)]
 
 
 def _own_clients(
@@ -89,7 +103,7 @@ def _own_clients(
         )
     if not len(clients := getattr(data, split)):
         raise UsageError(f"This run has no {split} data. Give a file to score, or another --split.")
-    return clients
+    return one_for_each(data, clients) if trained.clients else clients
 
 
 def _print_summary(scores: Scores) -> None:

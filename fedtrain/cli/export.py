@@ -1,6 +1,7 @@
 """`fedtrain export`: a run's model as a .keras file or a SavedModel."""
 
 import dataclasses
+import urllib.parse
 
 from fedtrain.assembly.exporting import export
 from fedtrain.assembly.trained import ModelChoice, TrainedModel
@@ -9,7 +10,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
 from fedtrain.storage.folder import open_folder, split_location
 
-USAGE = """fedtrain export RUN [--round=latest|best|N] [--output=PATH] [--flag=value ...]
+USAGE = """fedtrain export RUN [--round=latest|best|N] [--client=ID] [--flag=value ...]
 
 Writes the model, and as JSON how to encode its inputs and read its outputs.
 Prints the model's path."""
@@ -48,11 +49,15 @@ def main(argv: list[str]) -> int:
     arguments = flags.parse(argv, ModelChoice, ExportSettings, usage=USAGE, positional=["RUN"])
     settings = arguments.settings(ExportSettings)
     trained = TrainedModel.load(arguments.positional[0], arguments.settings(ModelChoice))
+    trained.warn_if_untrained()
     if settings.output:
         folder, name = split_location(settings.output)
     else:
         folder = open_folder(trained.folder, "exports")
-        name = f"round_{trained.round_num}" + (".keras" if settings.is_keras else "")
+        name = f"round_{trained.round_num}"
+        if (client := arguments.given.get("client")) is not None:  # An id may hold any character.
+            name += "_client_" + urllib.parse.quote(client, safe="").replace(".", "%2E")
+        name += ".keras" if settings.is_keras else ""
     export(trained, folder, name, settings.overwrite or (False if settings.output else None))
     print(folder.location(name))
     return 0

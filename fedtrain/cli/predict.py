@@ -31,6 +31,7 @@ def main(argv: list[str]) -> int:
     )
     location, file = arguments.positional
     trained = TrainedModel.load(location, arguments.settings(ModelChoice))
+    trained.warn_if_untrained()
     reading = trained.data_settings(**vars(arguments.settings(ReadingSettings)))
     inputs = inference.load_inputs(file, trained.assets, reading)
     x, task = inputs.x, inputs.task

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,15 @@ def library_of(array: Any) -> Any:
 def scalar(value: Any) -> Any:
     """Returns a NumPy scalar as a float, which is exact and promotes no array that it meets."""
     return float(value) if is_numpy(value) else value
+
+
+def read_only(array: Any) -> Any:
+    """For users' code: a change in place would reach others, and would not survive a resume."""
+    if not isinstance(array, np.ndarray):
+        return array
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def l2_norm(arrays: Arrays) -> Any:
@@ -73,6 +82,16 @@ def clip_by_norm(arrays: Arrays, bound: Any) -> tuple[Arrays, Any]:
         return arrays, norm
     factor = bound / scalar(_library_of_any([norm, bound]).maximum(norm, bound))
     return [array * factor for array in arrays], norm
+
+
+def weighted_sum(nests: Sequence[Any], factors: Any) -> Any:
+    """Returns the sum of nests of arrays, each times its factor."""
+    if isinstance(first := nests[0], dict):
+        return {key: weighted_sum([each[key] for each in nests], factors) for key in first}
+    if isinstance(first, list):
+        return [weighted_sum([*same], factors) for same in zip(*nests, strict=True)]
+    terms = [array * factors[place] for place, array in enumerate(nests)]
+    return sum(terms[1:], terms[0])
 
 
 def _library_of_any(arrays: Arrays) -> Any:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.contract import Weight
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.trainer import LoadedBlock, Trainer
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
@@ -45,6 +47,9 @@ class ThreadEngine:
 
     def initial_weights(self) -> ModelWeights:
         return self._trainer.initial_weights()
+
+    def describe_weights(self) -> list[Weight]:
+        return self._trainer.describe_weights()
 
     def run_clients(
         self, work: ClientWork, cohort: Sequence[Client], states: Mapping[str, Any] | None = None

@@ -22,9 +22,12 @@ from fedtrain.data.clients import (
     join_rows,
     map_examples,
 )
+from fedtrain.data.inference import takes_logits
 from fedtrain.evaluation.tally import Scores, Tally
 from fedtrain.models import keras_internals
 from fedtrain.models.building import build_model
+
+Groups = Iterable[tuple[ModelWeights, Sequence[Client]]]  # Clients, by the model that they have.
 
 _MAX_INPUTS_PER_BATCH = 2**25
 _MAX_OUTPUTS_PER_BATCH = 2**22
@@ -65,6 +68,10 @@ class Evaluator:
         self._threads = workers or usable_cores() if is_one_core else 1
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "fedtrain-evaluation")
 
+    @property
+    def gives_logits(self) -> bool:
+        return takes_logits(self._model.loss)
+
     def hold(self, clients: Sequence[Client]) -> None:
         """Says that this very sequence will be scored again, so that a GPU may keep its inputs."""
         if id(clients) in self._held or not self._backend.gpus:
@@ -82,7 +89,7 @@ class Evaluator:
     def evaluate(self, weights: ModelWeights, clients: Sequence[Client]) -> Scores:
         return self.evaluate_groups([(weights, clients)])
 
-    def evaluate_groups(self, groups: Iterable[tuple[ModelWeights, Sequence[Client]]]) -> Scores:
+    def evaluate_groups(self, groups: Groups) -> Scores:
         """Scores each group of clients with its own weights, and pools all the predictions."""
         tally = Tally(self._task, self._model)
         with self._backend.computing_with(self._model):

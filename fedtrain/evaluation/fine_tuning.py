@@ -1,7 +1,7 @@
 """Scores each client before and after it trains the server's model on its own data."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,10 +10,9 @@ from fedtrain.algorithms.work import Engine
 from fedtrain.backends.batching import with_weights
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng
-from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import ArrayClient, Client, FederatedData, take_rows
 from fedtrain.data.holdout import PARTS
-from fedtrain.evaluation.evaluator import Evaluator
+from fedtrain.evaluation.evaluator import Evaluator, Groups
 from fedtrain.evaluation.tally import Scores
 
 
@@ -40,17 +39,24 @@ class FineTuning:
         self._places = {client.id: place for place, client in enumerate(self.data.train)}
 
     def before_and_after(
-        self, evaluator: Evaluator, weights: ModelWeights, round_num: int
+        self,
+        evaluator: Evaluator,
+        with_models: Callable[[Sequence[Client]], Groups],
+        round_num: int,
     ) -> tuple[Scores, Scores]:
+        """`with_models` pairs clients with the weights that they start from."""
         pairs = [self._tuning_and_scoring(client) for client in self.data.test]
+        scored, tuning = [scoring for _, scoring in pairs], {one.id: one for one, _ in pairs}
 
-        def tuned() -> Iterator[tuple[ModelWeights, Sequence[Client]]]:
-            for tuning, scoring in pairs:
-                own, _ = train_locally(self.engine, weights, tuning, round_num, self.learning_rate)
-                yield own, [scoring]
+        def tuned() -> Groups:
+            for weights, clients in with_models(scored):
+                for client in clients:
+                    own, _ = train_locally(
+                        self.engine, weights, tuning[client.id], round_num, self.learning_rate
+                    )
+                    yield own, [client]
 
-        before = evaluator.evaluate(weights, [scoring for _, scoring in pairs])
-        return before, evaluator.evaluate_groups(tuned())
+        return evaluator.evaluate_groups(with_models(scored)), evaluator.evaluate_groups(tuned())
 
     def close(self) -> None:
         self.engine.close()

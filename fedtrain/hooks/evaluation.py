@@ -8,10 +8,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fedtrain.algorithms import personal
+from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.baselines import own_weights
-from fedtrain.data.clients import ArrayClient, Client, FederatedData
-from fedtrain.evaluation.evaluator import Evaluator
+from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.data.clients import Client, FederatedData
+from fedtrain.evaluation import backdoor
+from fedtrain.evaluation.evaluator import Evaluator, Groups
 from fedtrain.evaluation.fine_tuning import FineTuning, has_pooled_test_set
+from fedtrain.evaluation.personal import one_for_each, with_own_models
 from fedtrain.evaluation.tally import Scores
 from fedtrain.hooks.client_table import ClientTable
 from fedtrain.loop.hook_protocol import Scheduled
@@ -30,10 +35,20 @@ class Evaluation(Scheduled):
     last_round: int
     table: ClientTable
     clients_are_alone: bool = False
+    may_have_own_models: bool = False  # By the method.
     fine_tuning: FineTuning | None = None
+    algorithm: FedAvg = dataclasses.field(default_factory=FedAvg)
+    attackers: Attackers | None = None
     name = "evaluation"
     is_repeatable = True
     _has_advised = False
+
+    def __post_init__(self) -> None:
+        if self.may_have_own_models and has_pooled_test_set(self.data):
+            _log.warning(
+                "The test examples belong to no client, so each client's own model is scored on "
+                "all of them. To score it on examples like its own, add --test_fraction=0.2."
+            )
 
     @property
     def results(self) -> dict[str, Any]:
@@ -46,7 +61,8 @@ class Evaluation(Scheduled):
     @property
     def scores_each_client(self) -> bool:
         has_several = max(len(self.data.test), len(self.data.validation)) > 1
-        return has_several or self.clients_are_alone or self.fine_tuning is not None
+        are_apart = self.clients_are_alone or self.may_have_own_models
+        return has_several or are_apart or self.fine_tuning is not None
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
@@ -56,14 +72,15 @@ class Evaluation(Scheduled):
         if not self.is_due(round_num) or "eval/evaluation_secs" in train_metrics:
             return None
         started = time.monotonic()
+        splits = {"eval": self.data.test, "validation": self.data.validation}
+        splits = {split: clients for split, clients in splits.items() if len(clients)}
         scores = {
-            split: self._score(state, clients)
-            for split, clients in (("eval", self.data.test), ("validation", self.data.validation))
-            if len(clients)
+            split: self._evaluator.evaluate_groups(self._groups(state, clients))
+            for split, clients in splits.items()
         }
         if self.fine_tuning:
             scores["before_finetune"], scores["after_finetune"] = self.fine_tuning.before_and_after(
-                self._evaluator, state.model, round_num
+                self._evaluator, functools.partial(self._groups, state), round_num
             )
         self.table.add(
             row for split, found in scores.items() for row in _client_rows(round_num, split, found)
@@ -73,6 +90,8 @@ class Evaluation(Scheduled):
             for split, found in scores.items()
             for name, value in found.columns().items()
         }
+        for split, clients in splits.items():
+            columns |= {f"{split}/{k}": v for k, v in self._further(state, clients).items()}
         secs = time.monotonic() - started
         self._advise_if_slow(secs, train_metrics.get("train/training_secs", math.inf))
         return {**columns, "eval/evaluation_secs": secs}
@@ -93,14 +112,30 @@ class Evaluation(Scheduled):
                 round_secs,
             )
 
-    def _score(self, state: Any, clients: Sequence[Client]) -> Scores:
-        if not self.clients_are_alone:
-            self._evaluator.hold(clients)
-            return self._evaluator.evaluate(state.model, clients)
-        if has_pooled_test_set(dataclasses.replace(self.data, test=clients)):
-            x, y = clients[0].load()
-            clients = [ArrayClient(client.id, x, y) for client in self.data.train]
-        return self._evaluator.evaluate_groups((own_weights(state, c.id), [c]) for c in clients)
+    def _groups(self, state: Any, clients: Sequence[Client]) -> Groups:
+        if not (self.clients_are_alone or personal.Split.of(state).gives_own_models):
+            if clients is self.data.test or clients is self.data.validation:
+                self._evaluator.hold(clients)
+            return [(state.model, clients)]
+        clients = one_for_each(self.data, clients)
+        if self.clients_are_alone:
+            return ((own_weights(state, client.id), [client]) for client in clients)
+        return with_own_models(self.algorithm, state, clients)
+
+    def _further(self, state: Any, clients: Sequence[Client]) -> dict[str, Any]:
+        """Returns the columns that personal models and a backdoor add."""
+        columns: dict[str, Any] = {}
+        if (split := personal.Split.of(state)).gives_own_models:
+            scored = one_for_each(self.data, clients)
+            columns["num_personal_models"] = sum(personal.has_trained(state, c.id) for c in scored)
+            if not split.personal:  # Else the server's model lacks a part.
+                found = self._evaluator.evaluate(state.model, clients).columns()
+                columns |= {f"global/{name}": value for name, value in found.items()}
+        if self.attackers and self.attackers.attack.overrides("trigger"):
+            groups = self._groups(state, clients)
+            rate = backdoor.success_rate(self.attackers, self._evaluator, groups)
+            columns |= {} if math.isnan(rate) else {"backdoor_success_rate": rate}
+        return columns
 
 
 def _client_rows(round_num: int, split: str, scores: Scores) -> Iterator[dict[str, Any]]:

@@ -30,7 +30,7 @@ class Participation:
     def __call__(self, state: Any, train_metrics: Any, round_num: int) -> None:
         lists = ("sampled_clients", "client_losses", "client_update_norms", "client_reasons")
         clients = zip(*(train_metrics.get(name, ()) for name in lists), strict=True)
-        self._table.add(
+        rows = [
             {
                 "round": round_num,
                 "client_id": client_id,
@@ -40,7 +40,10 @@ class Participation:
                 "reason": reason,
             }
             for client_id, loss, norm, reason in clients
-        )
+        ]
+        for row, mark in zip(rows, train_metrics.get("client_is_attacker", ()), strict=False):
+            row["attacker"] = int(mark)
+        self._table.add(rows)
 
 
 def _shortened(value: float | None) -> float | None:

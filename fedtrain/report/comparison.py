@@ -23,7 +23,9 @@ INCIDENTAL = {
     *("allow_fresh_start", "data_cache_dir", "data_mirror", "max_client_file_mb"),
     *("keep_every", "trackers"),
 }
-_SELF_EXPLANATORY = ("baseline", "algorithm", "aggregator", "sampler", "model", "partition", "data")
+_SELF_EXPLANATORY = (
+    *("baseline", "algorithm", "aggregator", "attack", "sampler", "model", "partition", "data"),
+)
 _WHEN_UNSET = {
     "client_profiles": "no clock",
     "round_deadline_secs": "no deadline",
@@ -162,6 +164,8 @@ def _common_folder(values: Iterable[str]) -> str:
 def _describe(name: str, value: str) -> str:
     if name == "baseline":
         return "federated" if value == "none" else value
+    if name == "attack" and value in ("none", ""):
+        return "no attack"
     if not value:
         return _WHEN_UNSET.get(name, f"default {name}")
     return value if name in _SELF_EXPLANATORY else f"{name}={value}"

@@ -67,11 +67,16 @@ def build_report(
         num_runs=len(runs),
         num_unfinished=sum(not run.is_finished for run in runs),
         unreadable=[run.name for run in listed if run.status == UNREADABLE],
+        personal=[g.label for g in groups if _has_personal_scores(g)],
         num_groups=len(groups),
         num_drawn=len(drawn),
         version=__version__,
     )
     return Report(html, files, {item.name: item for item in items if isinstance(item, Table)})
+
+
+def _has_personal_scores(group: Group) -> bool:
+    return any(name.endswith("/num_personal_models") for name in comparison.columns_of([group]))
 
 
 def _checked_metric(columns: list[str], metric: str | None) -> str | None:

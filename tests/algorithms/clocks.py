@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import fedtrain
-from fedtrain.algorithms.work import ClientResults
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.assembly.process import federated_process, method_of_keywords
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.profiles import load_profiles

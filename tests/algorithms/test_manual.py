@@ -1,33 +1,70 @@
-"""The manual's FedNova, marked and changed as the manual says, is still FedNova."""
+"""The manual's two methods, against their papers' rules written out in float64."""
 
 import re
 
 import numpy as np
 import pytest
 
+from fedtrain.algorithms.personal import model_of
 from tests.algorithms import problem
-from tests.algorithms.problem import by_examples, local_sgd, vector
+from tests.algorithms.problem import by_examples, flat, local_sgd, loss_and_gradient, train, vector
 from tests.support import REPO
 
+pytestmark = pytest.mark.slow
+RATE = 0.1
 
-@pytest.mark.slow
-def test_fednova_becomes_traceable_as_the_manual_says(make_process):
-    page = (REPO / "docs" / "algorithms.md").read_text(encoding="utf-8")
-    code = re.search(r"^# fednova\.py\n(.*?)^```", page, re.M | re.S)[1]
-    sent = re.search(r"FedNova above would send\s+`(.*?)`", page)[1]
-    mark = "    @fedtrain.traceable\n"
-    for old, new in [
-        ("np.float32(training.num_steps)", sent),
-        ("    def client_update", f"{mark}    def client_update"),
-    ]:
-        assert code.count(old) == 1
-        code = code.replace(old, new)
-    exec(code, names := {})
 
-    clients, process = problem.uneven_clients(), make_process(names["FedNova"])
-    start = process.initialize()
-    trained = [local_sgd(vector(start), client, 0.1) for client in clients]
-    per_step = by_examples([delta / len(steps) for delta, steps in trained], clients)
-    mean_steps = by_examples([len(steps) for _, steps in trained], clients)
-    moved = vector(process.next(start, clients)[0]) - vector(start)
-    np.testing.assert_allclose(moved, per_step * mean_steps, atol=1e-6)
+@pytest.fixture
+def clients():
+    return problem.uneven_clients((47, 27, 67))  # Every last batch has 7 rows.
+
+
+def from_the_manual(file_name, class_name):
+    page = (REPO / "docs" / "methods.md").read_text(encoding="utf-8")
+    code = re.search(rf"^# {file_name}\n(.*?)^```", page, re.M | re.S)[1]
+    assert len([line for line in code.splitlines() if line]) <= 30
+    exec(code, names := {"__name__": "manual"})
+    return names[class_name]
+
+
+def batches(client):
+    for start in range(0, client.num_examples, problem.BATCH_SIZE):
+        yield client.x[start : start + 20], client.y[start : start + 20]
+
+
+def test_apfl(make_process, clients):
+    process = make_process(from_the_manual("apfl.py", "APFL"), apfl_alpha=0.25)
+    w = vector(process.initialize())
+    own = [(w, 0.25)] * len(clients)
+    for _ in range(3):
+        deltas = [local_sgd(w, client, RATE)[0] for client in clients]
+        for place, (client, (v, alpha)) in enumerate(zip(clients, own, strict=True)):
+            local = w + deltas[place]
+            for x, y in batches(client):
+                v = v - RATE * alpha * loss_and_gradient(alpha * v + (1 - alpha) * local, x, y)[1]
+            gradient = loss_and_gradient(alpha * v + (1 - alpha) * local, client.x, client.y)[1]
+            own[place] = v, np.clip(alpha - RATE * (v - local) @ gradient, 0, 1)
+        w = w + by_examples(deltas, clients)
+    state, metrics = train(process, clients, 3)
+
+    np.testing.assert_allclose(vector(state), w, rtol=0, atol=2e-6)
+    assert metrics["alpha"] == pytest.approx(by_examples([a for _, a in own], clients), abs=1e-5)
+    for client, (v, alpha) in zip(clients, own, strict=True):
+        assert abs(alpha - 0.25) > 1e-3
+        scored = model_of(process.method.algorithm, state, client.id).trainable.values()
+        np.testing.assert_allclose(flat(scored), alpha * v + (1 - alpha) * w, rtol=0, atol=2e-6)
+
+
+def test_per_fedavg(make_process, clients):
+    method = from_the_manual("per_fedavg.py", "PerFedAvg")
+    process = make_process(method, per_fed_avg_inner_rate=0.3)
+    w, trained = vector(process.initialize()), []
+    for client in clients:
+        local = w
+        for x, y in batches(client):
+            half = (len(y) + 1) // 2
+            adapted = local - 0.3 * loss_and_gradient(local, x[:half], y[:half])[1]
+            local = local - RATE * loss_and_gradient(adapted, x[-half:], y[-half:])[1]
+        trained.append(local)
+    state, _ = train(process, clients, 1)
+    np.testing.assert_allclose(vector(state), by_examples(trained, clients), rtol=0, atol=2e-6)

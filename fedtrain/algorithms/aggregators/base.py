@@ -1,12 +1,14 @@
 """The two kinds of link in a chain of aggregators, and the plain mean."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays, ModelWeights
+
+LINKS = "aggregators"  # The purpose under which they draw from `client.rng`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,15 +24,35 @@ class Updates:
     population_size: int | None = None
     seed: int = 0  # For this link in this round.
     device: Device = HOST  # The arrays may lie there, so compute with them through its `run`.
+    ids: Sequence[str] = ()  # In the order of `each`, as are their weights in the mean.
+    each_weight: Sequence[float] = ()
+    round_num: int = 0
+    model_weights: Sequence[Any] = ()  # Those that the updates are for.
 
 
-class Stage:
+@dataclasses.dataclass(frozen=True)
+class Sender:
+    """The client that an update comes from, as a stage sees it."""
+
+    find_id: Callable[[], str]
+    weight: Any  # In the mean.
+    round_num: Any
+    rng: Callable[..., Any]  # As `Participant.rng`.
+
+    @property
+    def id(self) -> str:
+        return self.find_id()
+
+
+class Link:
     """Changes each update on its own, on the worker that made it, so none need be held.
 
     A link with settings is a frozen dataclass, whose fields are made by `core.settings.setting`.
     """
 
-    name: ClassVar[str]
+    name: str
+    own: Any = None  # The user's stage or combiner, if the link stands for one.
+    untraceable = ""  # Names a user's method that keeps clients from being traced.
     switched_on_by: ClassVar[tuple[str, ...]] = ()  # Flags of its own, in place of --aggregator.
 
     @classmethod
@@ -62,22 +84,32 @@ class Stage:
         """
         return update, {}
 
+    def initial_client_state(self, weights: Arrays) -> Any:
+        """Returns what `prepare_for` is given for a client that it has not seen."""
+        return None
+
+    def prepare_for(
+        self, sender: Sender, state: Any, update: Arrays, own: Any
+    ) -> tuple[Arrays, dict[str, Any], Any]:
+        """Stands in for `prepare` in a link that keeps something, `own`, for each client."""
+        return *self.prepare(state, update, sender.rng(LINKS, self.name)), None
+
     def advance(self, state: Any, updates: Updates) -> tuple[Any, dict[str, float]]:
         """Returns the next state and this round's metrics, even if no client finished."""
         return state, {}
 
-    def encoded_bytes(self, array: Any) -> int:
-        """Returns the size on the wire of one tensor of an update."""
-        return array.nbytes
+    def encoded_bytes(self, update: Arrays) -> int:
+        """Returns the size on the wire of an update with these arrays' shapes and dtypes."""
+        return sum(array.nbytes for array in update)
 
 
-class Combiner(Stage):
-    """The last link, which turns the updates into one."""
+class LastLink(Link):
+    """Turns the updates into one."""
 
     is_weighted_mean: ClassVar[bool] = False
     needs_each_update: ClassVar[bool] = False
-    needs_uniform_weights: ClassVar[bool] = False
-    is_defence: ClassVar[bool] = False  # What clients send beside their update would bypass it.
+    needs_uniform_weights = False
+    is_defence = False  # What clients send beside their update would bypass it.
     adds_noise: ClassVar[bool] = False  # Moving statistics would get none, so they are not taken.
 
     @property
@@ -98,7 +130,7 @@ class Combiner(Stage):
 
 
 @dataclasses.dataclass(frozen=True)
-class Mean(Combiner):
+class Mean(LastLink):
     name = "mean"
     is_weighted_mean = True
 

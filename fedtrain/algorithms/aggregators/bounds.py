@@ -7,7 +7,7 @@ import dataclasses
 import math
 from typing import Any
 
-from fedtrain.algorithms.aggregators.base import Stage, Updates
+from fedtrain.algorithms.aggregators.base import Link, Updates
 from fedtrain.core.arrays import clip_by_norm, largest_magnitude, zeroed_if
 from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
@@ -35,7 +35,7 @@ def _bound(help: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Zeroing(Stage):
+class Zeroing(Link):
     """Replaces an update by zeros if any entry is too large. The client keeps its weight."""
 
     name = "zeroing"
@@ -61,7 +61,7 @@ class Zeroing(Stage):
 
 
 @dataclasses.dataclass(frozen=True)
-class Clipping(Stage):
+class Clipping(Link):
     """Scales an update down to a bound on its norm over all tensors."""
 
     name = "clipping"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import Combiner, Updates
+from fedtrain.algorithms.aggregators.base import LastLink, Updates
 from fedtrain.core.arrays import library_of
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting
@@ -21,7 +21,7 @@ _BLOCK_ENTRIES = 1 << 17  # Working on this many at a time stays in cache and co
 _MOST_ROWS_TO_EXCHANGE = 14  # NumPy sorts column by column, which is slow for short ones.
 
 
-class _Robust(Combiner):
+class _Robust(LastLink):
     needs_each_update = needs_uniform_weights = is_defence = True
 
 

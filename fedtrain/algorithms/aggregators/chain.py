@@ -1,10 +1,12 @@
 """Runs the links of an aggregator in order, and keeps their states and counts apart."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from fedtrain.algorithms.aggregators.base import Combiner, Mean, Stage, Updates
+import numpy as np
+
+from fedtrain.algorithms.aggregators.base import LastLink, Link, Mean, Sender, Updates
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import Arrays
 
@@ -13,12 +15,16 @@ States = Mapping[str, Any]  # By the link's name.
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    stages: tuple[Stage, ...] = ()
-    combiner: Combiner = dataclasses.field(default_factory=Mean)
+    stages: tuple[Link, ...] = ()
+    combiner: LastLink = dataclasses.field(default_factory=Mean)
 
     @property
-    def links(self) -> tuple[Stage, ...]:
+    def links(self) -> tuple[Link, ...]:
         return (*self.stages, self.combiner)
+
+    @property
+    def users_parts(self) -> list[Any]:
+        return [link.own for link in self.links if link.own is not None]
 
     @property
     def is_plain_mean(self) -> bool:
@@ -34,15 +40,24 @@ class Chain:
     def for_clients(self, states: States) -> States:
         return {link.name: link.for_clients(states[link.name]) for link in self.links}
 
+    def initial_client_states(self, weights: Arrays) -> States:
+        """Leaves out the links that keep nothing for clients."""
+        states = {link.name: link.initial_client_state(weights) for link in self.links}
+        return {name: state for name, state in states.items() if state is not None}
+
     def prepare(
-        self, states: States, update: Arrays, rng_for: Callable[[str], Any]
-    ) -> tuple[Arrays, dict[str, Any]]:
-        """Takes one client's update through every link. `rng_for` is given the link's name."""
-        counts = {}
-        for link in self.links:
-            update, own = link.prepare(states[link.name], update, rng_for(link.name))
-            counts.update({f"{link.name}/{name}": count for name, count in own.items()})
-        return update, counts
+        self, sender: Sender, states: States, update: Arrays, own: States
+    ) -> tuple[Arrays, dict[str, Any], States]:
+        """Takes one client's update through every link. Also returns counts, and its new `own`."""
+        counts, kept = {}, {}
+        with np.errstate(over="ignore", invalid="ignore"):
+            for link in self.links:
+                name = link.name
+                update, found, new = link.prepare_for(sender, states[name], update, own.get(name))
+                counts.update({f"{name}/{key}": count for key, count in found.items()})
+                if new is not None or name in own:
+                    kept[name] = own[name] if new is None else new
+        return update, counts, kept
 
     def combine(self, states: States, updates: Updates) -> tuple[Arrays, States]:
         link = self.combiner
@@ -58,10 +73,10 @@ class Chain:
 
     def encoded_bytes(self, update: Arrays) -> int:
         """Returns the size of one client's update on the wire, as the tightest link packs it."""
-        return sum(min(link.encoded_bytes(array) for link in self.links) for array in update)
+        return min(link.encoded_bytes(update) for link in self.links)
 
 
-def _seen_by(link: Stage, updates: Updates) -> Updates:
+def _seen_by(link: Link, updates: Updates) -> Updates:
     """Gives a link its own counts, and a seed of its own."""
     prefix = f"{link.name}/"
     counts = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtrain.algorithms.aggregators import blt
 from fedtrain.algorithms.aggregators.accounting import Accountant, Rounds, Uniform
-from fedtrain.algorithms.aggregators.base import Combiner, Updates, require_population
+from fedtrain.algorithms.aggregators.base import LastLink, Updates, require_population
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class PrivateMean(Combiner):
+class PrivateMean(LastLink):
     """(Sum of clipped updates + Gaussian noise) / the cohort's planned size, whoever finishes.
 
     The state has the adaptive `clip`, the accountant's ledger, and with BLT its `buffers`.

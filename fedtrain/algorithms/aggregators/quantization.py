@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import Stage
+from fedtrain.algorithms.aggregators.base import Link
 from fedtrain.core.arrays import is_numpy, library_of, scalar
 from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantization(Stage):
+class Quantization(Link):
     """Rounds each entry at random, without bias, to 2 ** bits levels that span its tensor.
 
     The update goes on as the floats that the server would decode.
@@ -28,11 +28,14 @@ class Quantization(Stage):
 
     def prepare(self, state: None, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
         return [
-            self._round(array, rng) if self.encoded_bytes(array) < array.nbytes else array
+            self._round(array, rng) if self._bytes_of(array) < array.nbytes else array
             for array in update
         ], {}
 
-    def encoded_bytes(self, array: Any) -> int:
+    def encoded_bytes(self, update: Arrays) -> int:
+        return sum(map(self._bytes_of, update))
+
+    def _bytes_of(self, array: Any) -> int:
         """The packed levels and the two ends of the range, unless the raw values are smaller."""
         packed = math.ceil(array.size * cast(int, self.bits) / 8)
         return min(packed + 2 * array.dtype.itemsize, array.nbytes)

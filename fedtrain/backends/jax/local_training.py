@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedtrain.backends.batching import ClientBatches, padded_rows
-from fedtrain.backends.client import TrainingTotals
 from fedtrain.backends.jax.programs import round_up
+from fedtrain.backends.passes import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.data.clients import Examples, count_rows, take_rows
 

@@ -57,14 +57,16 @@ class JaxModel(PureModel):
 
         return jax.grad(summed, has_aux=True)(weights)
 
-    def outputs_in_training(self, x: Any, num_rows: Any) -> Any:
+    def outputs_of(self, x: Any, num_rows: Any, training: bool = True) -> Any:
         with self._masking_batch_norm(_real_rows(x, num_rows)):
-            return keras_internals.call(self.model, x, training=True)
+            return keras_internals.call(self.model, x, training=training)
 
-    def batch_loss(self, batch: Examples, outputs: Any, num_rows: Any) -> Any:
+    def batch_loss(
+        self, batch: Examples, outputs: Any, num_rows: Any, training: bool = True
+    ) -> Any:
         if (is_real := _real_rows(batch, num_rows)) is not None:
             outputs = with_rows_masked(outputs, keras_internals.mask_of(outputs), is_real)
-        return super().batch_loss(batch, outputs, num_rows)
+        return super().batch_loss(batch, outputs, num_rows, training)
 
     def update_metrics(self, batch: Examples, outputs: Any, num_rows: Any) -> None:
         if (is_real := _real_rows(batch, num_rows)) is None:

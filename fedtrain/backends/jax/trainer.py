@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import logging
-import pickle
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,29 +13,33 @@ import jax
 import numpy as np
 
 from fedtrain.algorithms.contract import has_mark, traceable
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork, client_rng
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.blocks import blocks_of_width
-from fedtrain.backends.client import (
-    Contribution,
-    TrainingTotals,
-    TrainOptions,
-    Unsummed,
-    client_rng,
-)
+from fedtrain.backends.contribution import Contribution, Unsummed
 from fedtrain.backends.jax import examples, kernels, local_training, memory, widths
-from fedtrain.backends.jax.block import Block, PerClient, Shared, first_of, with_arguments
-from fedtrain.backends.jax.draws import Draws
+from fedtrain.backends.jax.block import (
+    Block,
+    CannotPadError,
+    Needs,
+    PerClient,
+    Shared,
+    changed,
+    first_of,
+)
 from fedtrain.backends.jax.gpu import Gpu
 from fedtrain.backends.jax.local_training import BatchSizes, Schedule
 from fedtrain.backends.jax.model import JaxModel
 from fedtrain.backends.jax.programs import Programs, explaining_traces, in_order, signature_of
+from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
 from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer, results_of
 from fedtrain.core.arrays import library_of
 from fedtrain.core.device import HOST, Device, on_host
+from fedtrain.core.identity import identity_of
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import Client, Examples, take_rows
+from fedtrain.data.clients import Client, Examples, count_rows, take_rows
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
 
 _log = logging.getLogger(__name__)
@@ -51,6 +55,7 @@ class _Group(NamedTuple):
     sizes: BatchSizes
     examples: Examples
     each: PerClient
+    held: Any  # The `HeldExamples` that they come from, if `clients` have only stand-ins.
 
 
 class _Runner:
@@ -89,7 +94,8 @@ class JaxTrainer(Trainer):
         )
         self._model: JaxModel | None = None
         self._held: examples.HeldExamples | None = None
-        self._draws: dict[Hashable, Draws] = {}
+        self._needs: dict[Hashable, Needs] = {}
+        self._unpadded: set[Hashable] = set()  # Algorithms whose loss must not see padded rows.
         self._has_given_notice = False
         # Its own cache lets every program, and both traces of each, share one trace of the model.
         self._run_pass = jax.jit(self._trace_pass, static_argnums=(0, 1))
@@ -107,9 +113,9 @@ class JaxTrainer(Trainer):
         if not work.is_traceable and not self._has_given_notice:
             self._has_given_notice = True
             _log.info(
-                "%s.client_update is not marked with @fedtrain.traceable, so its clients run one "
-                "at a time, whatever --clients_per_block is.",
-                type(work.algorithm).__name__,
+                "%s is not marked with @fedtrain.traceable, so its clients run one at a time, "
+                "whatever --clients_per_block is.",
+                work.untraceable[0],
             )
 
     def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
@@ -120,35 +126,20 @@ class JaxTrainer(Trainer):
         if not work.is_traceable:
             return super().load_block(work, block)
         runner = self._runners[place % len(self._runners)]
-        held = self._held if self._held and self._held.is_on(runner.programs) else None
+        is_held = self._held and not work.poisoners and self._held.is_on(runner.programs)
+        held, sources = self._held if is_held else None, {client.id: client for client in block}
         if held:
             block = [held.stand_in(client, work.weighting == "tokens") for client in block]
         loaded = super().load_block(work, block)
-        # A model that cannot be padded needs a program for each size of the last batch.
-        alike, sizes_of = collections.defaultdict(list), {}
-        for batches in loaded.usable:
-            kind = "" if held else batches.layout, *batches.sizes
-            if kind not in sizes_of:
-                sizes_of[kind] = self._batch_sizes(batches)
-            alike[kind[0], sizes_of[kind]].append(batches)
-        groups = [
-            self._group(work, runner, held, sizes, clients[first : first + self._width])
-            for (_, sizes), clients in alike.items()
-            for first in range(0, len(clients), self._width)
-        ]
-        return loaded._replace(prepared=groups)
+        groups = self._groups(work, runner, held, loaded.usable)
+        return loaded._replace(sources=sources, prepared=groups)
 
     @memory.explained()
     def run_pass(
-        self,
-        work: ClientWork,
-        batches: ClientBatches,
-        options: TrainOptions,
-        extras: Any,
-        optimizer_state: Any,
+        self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
     ) -> TrainingTotals:
-        runner, sizes = self._runners[0], self._batch_sizes(batches)
-        message = with_arguments(self._of_round(work, runner)[0].message, extras, optimizer_state)
+        runner, sizes = self._runners[0], self._batch_sizes(batches, options.may_pad)
+        message = changed(self._of_round(work, runner)[0].message, start)
         data = examples.from_host(runner.programs, [batches], 1, self._on_gpu)
         schedule = first_of(Schedule.of([batches], sizes, 1))
         function = functools.partial(self._run_pass, options, sizes)
@@ -161,19 +152,49 @@ class JaxTrainer(Trainer):
         if not work.is_traceable:
             yield from super().run_clients(work, block, states)
             return
-        advice = "Use operators in place of NumPy's functions and of `if`, or remove the mark."
-        with explaining_traces(f"{type(work.algorithm).__name__}.client_update", advice):
-            for group in block.prepared:
-                with memory.explained(), group.runner.turn:
-                    results = self._results(work, group, self._run_group(work, group, states))
-                yield results
+        try:
+            yield from self._run_groups(work, block, states)
+        except CannotPadError:  # The first group meets it, before it has given any result.
+            self._unpadded.add(identity_of(work.algorithm))
+            groups = self._groups(
+                work, block.prepared[0].runner, block.prepared[0].held, block.usable
+            )
+            yield from self._run_groups(work, block._replace(prepared=groups), states)
 
-    def metrics(self, results: ClientResults) -> dict[str, Any]:
-        model = self._model_for(results.blank_example)
-        loss, *sums = results.metric_sums
+    def metric_values(self, examples: Examples, sums: Sequence[Any]) -> dict[str, float]:
+        model = self.model_for(examples)
         values = [s.astype(v.dtype) for s, v in zip(sums, model.state.metrics, strict=True)]
         own = self._programs.run("metrics", lambda v: in_order(model.metric_results(v)), values)
-        return {"loss": float(loss) / results.num_examples, **{k: float(v) for k, v in own.items()}}
+        return {name: float(value) for name, value in own.items()}
+
+    def model_for(self, examples: Examples) -> JaxModel:
+        if self._model is None:
+            with KERAS_LOCK:
+                self._model = self._model or JaxModel(
+                    self._keras_model, take_rows(examples, slice(1))
+                )
+        return self._model
+
+    def _groups(
+        self,
+        work: ClientWork,
+        runner: _Runner,
+        held: examples.HeldExamples | None,
+        usable: Sequence[ClientBatches],
+    ) -> list[_Group]:
+        """Where batches cannot be padded, each size of the last one needs its own program."""
+        may_pad = not self._unpadded or identity_of(work.algorithm) not in self._unpadded
+        alike, sizes_of = collections.defaultdict(list), {}
+        for batches in usable:
+            kind = "" if held else batches.layout, *batches.sizes
+            if kind not in sizes_of:
+                sizes_of[kind] = self._batch_sizes(batches, may_pad)
+            alike[kind[0], sizes_of[kind]].append(batches)
+        return [
+            self._group(work, runner, held, sizes, clients[first : first + self._width])
+            for (_, sizes), clients in alike.items()
+            for first in range(0, len(clients), self._width)
+        ]
 
     def _group(
         self,
@@ -184,40 +205,82 @@ class JaxTrainer(Trainer):
         clients: Sequence[ClientBatches],
     ) -> _Group:
         count = widths.places_for(len(clients), self._width)
-        weights = np.zeros(count, np.float32)
+        weights, num_examples = np.zeros(count, np.float32), np.zeros(count, np.int32)
         weights[: len(clients)] = [batches.weight(work.weighting) for batches in clients]
-        each = PerClient(Schedule.of(clients, sizes, count), weights)
+        num_examples[: len(clients)] = [count_rows(batches.examples) for batches in clients]
+        each = PerClient(Schedule.of(clients, sizes, count), weights, num_examples)
         if held:
             data = held.of_block(runner.programs, clients)
         else:
             data = examples.from_host(runner.programs, clients, count, self._on_gpu)
-        return _Group(runner, clients, sizes, data, each)
+        return _Group(runner, clients, sizes, data, each, held)
+
+    def _run_groups(
+        self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
+    ) -> Iterator[ClientResults]:
+        advice = "Use operators in place of NumPy's functions and of `if`, or remove the mark."
+        with explaining_traces(f"{type(work.algorithm).__name__}.client_update", advice):
+            for group in block.prepared:
+                with memory.explained(), group.runner.turn:
+                    sums = self._run_group(work, group, block.sources, states)
+                    silent = ClientResults(silent=[one.client_id for one in group.clients])
+                    results = silent if sums is None else self._results(work, group, sums)
+                yield results
 
     def _run_group(
-        self, work: ClientWork, group: _Group, states: Mapping[str, Any]
-    ) -> Contribution:
-        runner, clients, sizes, data, each = group
-        spare = len(each.weight) - len(clients)
+        self,
+        work: ClientWork,
+        group: _Group,
+        sources: Mapping[str, Client],
+        states: Mapping[str, Any],
+    ) -> Contribution | None:
+        runner, clients, sizes, data, each, _ = group
         shared, code = self._of_round(work, runner)
-        own_states = [states.get(one.client_id) for one in clients]
-        if any(state is None for state in own_states):
-            first = self._initial_client_state(work, code)
-            own_states = [first if state is None else state for state in own_states]
-        if own_states[0] is not None:
-            stacked = self._server_device.run(_stacked, own_states + own_states[-1:] * spare)
+        first = functools.cache(functools.partial(self._initial_client_state, work, code))
+        own = [self.completed(work, clients[0], states.get(clients[0].client_id, {}), first)]
+        if jax.tree.leaves(own):
+            own += [
+                self.completed(work, c, states.get(c.client_id, {}), first) for c in clients[1:]
+            ]
+            stacked = self._server_device.run(_stacked, _filled(own, len(each.weight)))
             each = each._replace(state=runner.put(in_order(stacked)))
+        else:
+            each = each._replace(state=in_order(own[0]))
 
-        block = Block(work, sizes, self._run_pass, self._on_gpu)
+        block = Block(
+            work, self.model_for(clients[0].examples), sizes, self._run_pass, self._on_gpu
+        )
         key = code, sizes, signature_of((shared, data, each))
         with KERAS_LOCK:
-            if key not in self._draws:
-                self._draws[key] = block.draws(shared, data, each)
-        if draws := self._draws[key]:
-            drawn = [
-                draws.for_client(functools.partial(client_rng, work, c.client_id)) for c in clients
-            ]
-            each = each._replace(random_numbers=_stacked(drawn + drawn[-1:] * spare))
-        return runner.programs.run((code, sizes), block, shared, data, each)
+            if key not in self._needs:
+                self._needs[key] = block.needs(shared, data, each)
+        each, other_sizes = self._with_needs(
+            work, group._replace(each=each), sources, self._needs[key]
+        )
+        block = dataclasses.replace(block, other_sizes=other_sizes)
+        return runner.programs.run((code, sizes, *other_sizes.items()), block, shared, data, each)
+
+    def _with_needs(
+        self, work: ClientWork, group: _Group, sources: Mapping[str, Client], needs: Needs
+    ) -> tuple[PerClient, dict[int, BatchSizes]]:
+        clients, each, count = group.clients, group.each, len(group.each.weight)
+        if needs.draws:
+            rngs = (functools.partial(client_rng, work, one.client_id) for one in clients)
+            drawn = [*map(needs.draws.for_client, rngs)]
+            each = each._replace(random_numbers=_stacked(_filled(drawn, count)))
+        if needs.label_counts:
+            real = (sources[c.client_id].load() if group.held else c.examples for c in clients)
+            each = each._replace(
+                label_counts=np.stack(_filled([*map(self.label_counts, real)], count))
+            )
+        schedules, sizes = {}, {}
+        for epochs in sorted(needs.epochs):
+            steps = [self.for_epochs(work, one, sources[one.client_id], epochs) for one in clients]
+            sizes[epochs] = _for_all(
+                [self._batch_sizes(one, group.sizes.are_padded) for one in steps]
+            )
+            schedules[epochs] = Schedule.of(steps, sizes[epochs], count)
+        return each._replace(other_schedules=schedules), sizes
 
     def _results(self, work: ClientWork, group: _Group, sums: Contribution) -> ClientResults:
         """On a GPU, only a few numbers for each client come to the host."""
@@ -230,14 +293,21 @@ class JaxTrainer(Trainer):
         delta, extras, statistics, stacked = large
         kept = self._apart(stacked, len(sums.is_finite))
         # Read last, since this waits for the device.
-        small = sums.is_finite, own.loss_sum, own.update_norm, sums.counts, sums.metric_sums
-        is_finite, losses, norms, counts, metric_sums = on_host(small)
+        small = sums.is_finite, sums.counts, sums.metric_sums, own[:4]
+        is_finite, counts, metric_sums, (losses, norms, sizes, metrics) = on_host(small)
 
         places = np.flatnonzero(is_finite[: len(group.clients)]).tolist()
         results = ClientResults()
         if places:
             each = [
-                Unsummed(None if losses is None else losses[i], norms[i], *kept[i]) for i in places
+                Unsummed(
+                    None if losses is None else losses[i],
+                    norms[i],
+                    sizes[i],
+                    {name: values[i] for name, values in metrics.items()},
+                    *kept[i],
+                )
+                for i in places
             ]
             finished = [group.clients[place] for place in places]
             totals = Contribution(delta, extras, statistics, counts, metric_sums)
@@ -289,23 +359,30 @@ class JaxTrainer(Trainer):
                     (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
                 )
                 shared = Shared(message, np.int32(work.round_num), *in_order(states))
-                code = _identity(work.algorithm), work.aggregator, work.seed, work.keeps_each
+                method = identity_of(work.algorithm), work.aggregator, work.split
+                code = method, work.seed, work.keeps_each
                 runner.round = work, runner.put(shared), code
             return runner.round[1:]
 
-    def _batch_sizes(self, batches: ClientBatches) -> BatchSizes:
-        model = self._model_for(batches.examples)
-        if model.pads_layers and model.pads_objectives:
+    def _batch_sizes(self, batches: ClientBatches, may_pad: bool) -> BatchSizes:
+        model = self.model_for(batches.examples)
+        if may_pad and model.pads_layers and model.pads_objectives:
             return BatchSizes.padded(batches, self.setup.local.batch_size)
         return BatchSizes.exact(batches)
 
-    def _model_for(self, examples: Examples) -> JaxModel:
-        if self._model is None:
-            with KERAS_LOCK:
-                self._model = self._model or JaxModel(
-                    self._keras_model, take_rows(examples, slice(1))
-                )
-        return self._model
+
+def _for_all(each: Sequence[BatchSizes]) -> BatchSizes:
+    """Returns sizes that have code for all of these clients' batches."""
+    first = max(sizes.first for sizes in each)
+    if each[0].are_padded:
+        return BatchSizes(first, are_padded=True)
+    later = {size for sizes in each for size in sizes.later}
+    return BatchSizes(first, tuple(sorted(later | {sizes.first for sizes in each} - {first})))
+
+
+def _filled(values: list[Any], count: int) -> list[Any]:
+    """Places that no client fills repeat the last."""
+    return values + values[-1:] * (count - len(values))
 
 
 def _without_copying_again(new: ServerMessage, work: ClientWork, sent: Shared) -> ServerMessage:
@@ -322,11 +399,3 @@ def _stacked(nests: list[Any]) -> Any:
 
 def _unstacked(nest: Any, count: int) -> list[Any]:
     return [jax.tree.map(lambda a, i=i: library_of(a).array(a[i]), nest) for i in range(count)]
-
-
-def _identity(algorithm: Any) -> tuple[Any, ...]:
-    """A trace holds an algorithm's arguments, and Ray sends a new copy of it for each round."""
-    try:
-        return type(algorithm), pickle.dumps(vars(algorithm))
-    except (pickle.PicklingError, AttributeError, TypeError):  # It holds a local function, say.
-        return type(algorithm), id(algorithm), repr(vars(algorithm))

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedtrain.backends.batching import ClientBatches, rows_of_padding
-from fedtrain.backends.client import TrainingTotals
+from fedtrain.backends.passes import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage, add_scaled
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
 from fedtrain.data.clients import Examples, count_rows, join_rows, map_examples
@@ -78,6 +78,7 @@ class BlockFunction:
         self._spare_batches = rows_of_padding(examples) // abs(size)
         self._pads = (
             uses_xla
+            and steps.options.may_pad
             and self._spare_batches > 0
             and xla_rule.ignores_masked_rows(model, *examples[1:])
         )

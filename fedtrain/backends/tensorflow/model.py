@@ -28,8 +28,8 @@ class TensorFlowModel(PureModel):
         )
         return [*map(tf.convert_to_tensor, gradients)], others
 
-    def outputs_in_training(self, x: Any, num_rows: Any) -> Any:
-        outputs = keras_internals.call(self.model, x, training=True)
+    def outputs_of(self, x: Any, num_rows: Any, training: bool = True) -> Any:
+        outputs = keras_internals.call(self.model, x, training=training)
         if num_rows is not None:  # Then the model is one whose loss and metrics heed a mask.
             keras_internals.set_mask(outputs, tf.range(tf.shape(outputs)[0]) < num_rows)
         return outputs

@@ -1,16 +1,18 @@
 """Trains blocks of clients with TensorFlow, one client after another."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from fedtrain.algorithms.norms import checked_norm
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
-from fedtrain.backends.client import Contribution, TrainingTotals, TrainOptions, Unsummed
+from fedtrain.backends.contribution import Contribution, Unsummed
+from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import internals, kernels
 from fedtrain.backends.tensorflow.block import BlockFunction
@@ -27,23 +29,20 @@ class TensorFlowTrainer(Trainer):
         self._keras_model = build_model(setup.model_fn, setup.seed)
         super().__init__(setup, self.initial_weights())
         self._model: TensorFlowModel | None = None
-        self._functions: dict[tuple[TrainOptions, str], BlockFunction] = {}
+        self._functions: dict[Hashable, BlockFunction] = {}
         self._message: tuple[ClientWork, ServerMessage] | None = None
 
     def initial_weights(self) -> ModelWeights:
         return weights_of(self._keras_model)
 
     def run_pass(
-        self,
-        work: ClientWork,
-        batches: ClientBatches,
-        options: TrainOptions,
-        extras: Any,
-        optimizer_state: Any,
+        self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
     ) -> TrainingTotals:
-        message = self._message_of(work)._replace(extras=_tensors(extras))
-        if optimizer_state is not None:
-            message = message._replace(optimizer_state=_tensors(optimizer_state))
+        if start.learning_rate is not None:
+            start = start._replace(learning_rate=np.float32(start.learning_rate))
+        if options.loss:  # As on JAX. TensorFlow would refuse to mix them with float32.
+            start = start._replace(extras=tf.nest.map_structure(_narrowed, start.extras))
+        message = _tensors(self._message_of(work).changed(start))
         return self._train(options, message, [batches], [1.0])[0]
 
     def run_clients(
@@ -55,12 +54,10 @@ class TensorFlowTrainer(Trainer):
         for _, alike in itertools.groupby(block.usable, lambda batches: batches.layout):
             yield from self._sum_plain_training(work, list(alike))
 
-    def metrics(self, results: ClientResults) -> dict[str, Any]:
-        loss, *sums = results.metric_sums
-        variables = self._model_for(results.blank_example).state.metrics
+    def metric_values(self, examples: Examples, sums: Sequence[Any]) -> dict[str, float]:
+        variables = self.model_for(examples).state.metrics
         values = [tf.constant(s.astype(v.dtype)) for s, v in zip(sums, variables, strict=True)]
-        own = {name: float(value) for name, value in self._metric_results(values).items()}
-        return {"loss": float(loss) / results.num_examples, **own}
+        return {name: float(value) for name, value in self._metric_results(values).items()}
 
     def _sum_plain_training(
         self, work: ClientWork, clients: list[ClientBatches]
@@ -92,7 +89,8 @@ class TensorFlowTrainer(Trainer):
         if not is_finite:
             return None
         sums = Contribution(totals.delta, {}, totals.statistics, {}, totals.metric_sums)
-        return results_of(work, clients, sums, [Unsummed(loss, norm) for loss in losses])
+        each = [Unsummed(loss, norm, len(c.order)) for loss, c in zip(losses, clients, strict=True)]
+        return results_of(work, clients, sums, each)
 
     def _train(
         self,
@@ -102,11 +100,11 @@ class TensorFlowTrainer(Trainer):
         weights: Sequence[float],
     ) -> tuple[TrainingTotals, list[float]]:
         """Returns what a `BlockFunction` does, as NumPy arrays and numbers."""
-        key = options, clients[0].layout
+        key = options, clients[0].layout, _layout(message.extras), bool(message.received)
         with KERAS_LOCK:
             if key not in self._functions:
                 examples = clients[0].examples
-                steps = LocalSteps(self._model_for(examples), self.setup, options)
+                steps = LocalSteps(self.model_for(examples), self.setup, options)
                 special = FirstDenseBlockFunction.find(steps, examples)
                 self._functions[key] = special or BlockFunction(steps, examples)
         totals, losses = self._functions[key](message, clients, weights)
@@ -126,7 +124,7 @@ class TensorFlowTrainer(Trainer):
                 self._message = work, _tensors(message)
             return self._message[1]
 
-    def _model_for(self, examples: Examples) -> TensorFlowModel:
+    def model_for(self, examples: Examples) -> TensorFlowModel:
         with KERAS_LOCK:
             if self._model is None:
                 self._model = model = TensorFlowModel(
@@ -143,7 +141,20 @@ class TensorFlowTrainer(Trainer):
 
 
 def _tensors(nest: Any) -> Any:
-    return tf.nest.map_structure(tf.convert_to_tensor, nest)
+    return tf.nest.map_structure(lambda a: a if tf.is_tensor(a) else tf.convert_to_tensor(a), nest)
+
+
+def _narrowed(value: Any) -> Any:
+    return value.astype(np.float32) if getattr(value, "dtype", None) == np.float64 else value
+
+
+def _layout(nest: Any) -> Hashable:
+    """A compiled function takes only the structure, dtypes and shapes that it was traced for."""
+    if isinstance(nest, dict):
+        return tuple((key, _layout(item)) for key, item in nest.items())
+    if isinstance(nest, list | tuple):
+        return tuple(map(_layout, nest))
+    return nest.dtype.name, *nest.shape
 
 
 def _views(tensors: Any) -> list[np.ndarray]:

@@ -81,7 +81,8 @@ def refuse_what_tff_lacks(method: Method) -> None:
     for link in method.aggregator.links:
         if switch := link.switch_in(flags):
             refuse(f"--{switch}", unseeded)
-    if not method.aggregator.combiner.is_weighted_mean:
+    has_others = any(not isinstance(s, Clipping | Zeroing) for s in method.aggregator.stages)
+    if has_others or not method.aggregator.combiner.is_weighted_mean:
         refuse(method.combiner_flag)
     if method.local_training.clip_norm:
         refuse("--client_clip_norm")

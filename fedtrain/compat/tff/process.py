@@ -12,9 +12,9 @@ import numpy as np
 
 from fedtrain.algorithms.columns import apart_from
 from fedtrain.algorithms.method import Method
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.round import count_non_finite_round
 from fedtrain.algorithms.sampling import Cohort
-from fedtrain.algorithms.work import ClientResults
 from fedtrain.backends import catalog as backends
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.compat.tff import support

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
-from fedtrain.backends.client import TrainingTotals, TrainOptions
+from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.trainer import ClientSetup, Trainer
 from fedtrain.compat.tff.model import steps_of, tff_model_fn
 from fedtrain.core.state import ModelWeights
@@ -46,8 +47,7 @@ class TffModelTrainer(Trainer):
         work: ClientWork,
         batches: ClientBatches,
         options: TrainOptions,
-        extras: Any,
-        optimizer_state: Any,
+        start: Start,
     ) -> TrainingTotals:
         if options not in (TrainOptions(), TrainOptions(tracks_gradients=True)):
             raise TypeError("The 2019 loop's algorithms take plain local steps only.")
@@ -87,8 +87,8 @@ class TffModelTrainer(Trainer):
 
     def _tensors(self, batches: ClientBatches) -> Iterator[Any]:
         spec = self._model.input_spec
-        for start, end, seed in zip(*steps_of(batches), strict=True):
-            rows = batches.order[start:end]
+        for first, end, seed in zip(*steps_of(batches), strict=True):
+            rows = batches.order[first:end]
             arrays = [array[rows] for array in tf.nest.flatten(batches.examples)]
             arrays += [seed] if self._keras_model else []
             leaves = zip(arrays, tf.nest.flatten(spec), strict=True)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import ray
 
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends import catalog
 from fedtrain.backends.protocol import Backend
 from fedtrain.core.errors import FedtrainError, StorageError, UsageError

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from fedtrain.algorithms.work import ClientResults
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import FedtrainError
 from fedtrain.data.clients import Client

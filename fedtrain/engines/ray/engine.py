@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from fedtrain.algorithms.work import ClientResults, ClientWork
+from fedtrain.algorithms.contract import Weight
+from fedtrain.algorithms.results import ClientResults
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.trainer import ClientSetup
 from fedtrain.core.device import on_host
@@ -51,6 +53,9 @@ class RayEngine:
 
     def initial_weights(self) -> ModelWeights:
         return self._trainer.initial_weights()
+
+    def describe_weights(self) -> list[Weight]:
+        return self._trainer.describe_weights()
 
     def start_workers(self, cohort: Sequence[Client]) -> None:
         """Starts enough for such a cohort, and waits until one has built the model and read data.

@@ -1,0 +1,62 @@
+"""Who attacks, and what becomes of their examples."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedtrain.algorithms.attacks.base import Attack
+from fedtrain.algorithms.checks import pair
+from fedtrain.core import user_code
+from fedtrain.core.arrays import read_only
+from fedtrain.core.errors import UsageError
+from fedtrain.core.randomness import derive_rng, derive_seed
+from fedtrain.data.clients import Client, Examples, map_examples
+
+
+@dataclasses.dataclass(frozen=True)
+class Attackers:
+    """Each client has a ticket, from the seed and its id. Those below `threshold` attack."""
+
+    attack: Attack
+    flag: str  # That chose the attack, as messages quote it.
+    seed: int
+    threshold: float
+
+    @classmethod
+    def draw(
+        cls, attack: Attack, flag: str, seed: int, fraction: float, population: Sequence[Client]
+    ) -> "Attackers":
+        """Takes that share of the population. If that is not known, each client has that chance."""
+        if not len(population) or fraction == 1:
+            return cls(attack, flag, seed, fraction * 2**63)
+        count = int(fraction * len(population) + 0.5)
+        if fraction and not count:
+            raise UsageError(
+                f"--attacker_fraction={fraction:g} of {len(population)} clients is nobody. "
+                f"Raise it to at least {1 / len(population):.2g}."
+            )
+        tickets = sorted(_ticket(seed, client.id) for client in population)
+        return cls(attack, flag, seed, [*tickets, 2**63][count])
+
+    def __contains__(self, client_id: str) -> bool:
+        return _ticket(self.seed, client_id) < self.threshold
+
+    def poison(
+        self, examples: Examples, num_classes: int | None, client_id: str, round_num: int
+    ) -> Examples:
+        """Sample weights stay as they are."""
+        x, y, *others = map_examples(read_only, examples)
+        rng = derive_rng(self.seed, round_num, client_id, "poison")
+        source = f"{type(self.attack).__name__}.poison"
+        with user_code.blaming_a_file(self.flag):
+            returned = self.attack.poison(x, y, num_classes, rng)
+        poisoned = pair(returned, source, "(x, y)")
+        found, expected = map_examples(np.shape, poisoned), map_examples(np.shape, (x, y))
+        if found != expected:
+            raise UsageError(f"{source} gave the shapes {found}. It must keep them: {expected}.")
+        return *map_examples(lambda old, new: np.asarray(new, old.dtype), (x, y), poisoned), *others
+
+
+def _ticket(seed: int, client_id: str) -> int:
+    return derive_seed(seed, client_id=client_id, purpose="attackers")

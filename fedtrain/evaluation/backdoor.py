@@ -1,0 +1,31 @@
+"""How often a backdoor's trigger works."""
+
+import math
+
+import numpy as np
+
+from fedtrain.algorithms.attacks.attackers import Attackers
+from fedtrain.algorithms.checks import pair
+from fedtrain.algorithms.labels import classes_of, num_classes_of
+from fedtrain.backends.batching import pack
+from fedtrain.core import user_code
+from fedtrain.evaluation.evaluator import Evaluator, Groups
+from fedtrain.evaluation.metrics import class_probabilities
+
+_EXAMPLES_AT_ONCE = 2048
+
+
+def success_rate(attackers: Attackers, evaluator: Evaluator, groups: Groups) -> float:
+    """Returns the share of triggered examples of other classes that are given the target class."""
+    fooled = total = 0
+    for weights, clients in groups:
+        for batch in pack(clients, _EXAMPLES_AT_ONCE):
+            with user_code.blaming_a_file(attackers.flag):
+                returned = attackers.attack.trigger(batch.x)
+            x, target = pair(returned, f"{type(attackers.attack).__name__}.trigger", "(x, class)")
+            outputs = evaluator.predict(weights, x)
+            classes = classes_of(batch.y, num_classes_of(outputs), attackers.flag).ravel()
+            predicted = class_probabilities(outputs, evaluator.gives_logits).argmax(axis=1)
+            fooled += int(np.sum((predicted == target) & (classes != target)))
+            total += int(np.sum(classes != target))
+    return fooled / total if total else math.nan
