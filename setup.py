@@ -7,6 +7,7 @@ ROOT = Path(__file__).parent
 JAX_VERSIONS = ">=0.10,<0.12"
 EXTRAS = {
     "jax": [f"jax{JAX_VERSIONS}"],
+    "excel": ["python-calamine>=0.3", "pandas>=2.2"],
     "ray": ["ray>=2.55"],
     "s3": ["s3fs>=2025.1"],
     "gcs": ["gcsfs>=2025.1"],

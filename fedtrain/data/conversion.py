@@ -1,4 +1,4 @@
-"""Making a client from Python objects: a pair of arrays, or a batched `tf.data.Dataset`."""
+"""Making a client from Python objects: arrays, or a batched `tf.data.Dataset`."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -16,6 +16,7 @@ from fedtrain.data.clients import (
     join_rows,
     map_examples,
 )
+from fedtrain.data.encoders.weights import SampleWeights
 from fedtrain.data.records import array_records
 
 _INFINITE_CARDINALITY = -1
@@ -26,24 +27,29 @@ def as_client(obj: Any, default_id: str) -> Client:
 
     A pair `(x, y)` is shuffled and batched by the engine. A `tf.data.Dataset`, or a list, of
     batches is trained on as it is. A batch is `(x, y)`, or a mapping with those two keys.
+    Either may also have a `sample_weight`.
     """
     if hasattr(obj, "load") and hasattr(obj, "id"):
         return obj
     name = f"Client {default_id}"
     is_list_of_batches = isinstance(obj, list) and all(isinstance(b, tuple | Mapping) for b in obj)
     if isinstance(obj, tuple | list | Mapping) and not is_list_of_batches:
-        return ArrayClient(default_id, *_examples(obj, name))
+        x, y, *weights = _examples(obj, name)
+        return ArrayClient(default_id, x, y, sample_weight=next(iter(weights), None))
     if not isinstance(obj, Iterable) or isinstance(obj, str | np.ndarray):
         raise UsageError(
             f"{name} is a {type(obj).__name__}. Give (x, y), or a tf.data.Dataset of such batches."
         )
     batches = [_examples(batch, name) for batch in elements_of(obj, name)]
-    batches = [(x, y) for x, y in batches if len(y)]
+    batches = [batch for batch in batches if len(batch[1])]
     if not batches:
         return BatchedClient(default_id, np.zeros(0, np.float32), np.zeros(0, np.float32), ())
+    if len(set(map(len, batches))) > 1:
+        raise UsageError(f"{name} has sample weights in only some batches. Give them in all.")
     map_examples(functools.partial(_check_shapes, name), *batches)
-    x, y = join_rows(*batches)
-    return BatchedClient(default_id, x, y, tuple(len(labels) for _, labels in batches))
+    x, y, *weights = join_rows(*batches)
+    sizes = tuple(len(batch[1]) for batch in batches)
+    return BatchedClient(default_id, x, y, sizes, sample_weight=next(iter(weights), None))
 
 
 def elements_of(dataset: Any, name: str) -> Iterable[Any]:
@@ -56,12 +62,12 @@ def elements_of(dataset: Any, name: str) -> Iterable[Any]:
 
 
 def _examples(pair: Any, name: str) -> Examples:
-    if isinstance(pair, Mapping) and set(pair) == {"x", "y"}:
-        pair = pair["x"], pair["y"]
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
+    if isinstance(pair, Mapping) and set(pair) - {"sample_weight"} == {"x", "y"}:
+        pair = [pair[key] for key in ("x", "y", "sample_weight") if key in pair]
+    if not isinstance(pair, tuple | list) or len(pair) not in (2, 3):
         found = f"the keys {list(pair)}" if isinstance(pair, Mapping) else type(pair).__name__
         raise UsageError(f"{name} must give (x, y), or a mapping of 'x' and 'y'; found {found}.")
-    x, y = pair
+    x, y, *weights = pair
     if np.isscalar(y) or getattr(y, "shape", None) == ():
         raise UsageError(f"{name} gives single examples. Batch them, as with `dataset.batch(20)`.")
     inputs = (
@@ -69,7 +75,10 @@ def _examples(pair: Any, name: str) -> Examples:
     )
     *arrays, y = map(_narrow, array_records(name, {**inputs, "y": y}).columns.values())
     features: Features = dict(zip(x, arrays, strict=True)) if isinstance(x, Mapping) else arrays[0]
-    return features, y
+    if not weights or weights[0] is None:
+        return features, y
+    weighted = array_records(name, {"y": y, "sample_weight": weights[0]})
+    return features, y, SampleWeights("sample_weight").encode(weighted)
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:

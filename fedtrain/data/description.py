@@ -10,9 +10,14 @@ from typing import Any
 from fedtrain.data import names
 from fedtrain.data.encoders import cells, text
 from fedtrain.data.encoders.arrays import PIXELS, ArrayInputs
+from fedtrain.data.encoders.columns import Column
 from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.ids import IdColumn
+from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels
-from fedtrain.data.encoders.table import Column, TableInputs
+from fedtrain.data.encoders.one_hot import FEATURES
+from fedtrain.data.encoders.table import TableInputs, TableWithIds
+from fedtrain.data.encoders.weights import ClassWeights, SampleWeights
 from fedtrain.data.inference import takes_logits
 from fedtrain.data.numerals import read_cell
 from fedtrain.data.preprocessing import Preprocessing
@@ -32,6 +37,7 @@ def describe_encoding(assets: Mapping[str, Any], loss: Any) -> dict[str, Any]:
         "inputs": _inputs(preprocessing),
         "outputs": _outputs(preprocessing, takes_logits(loss)),
         "label": _label(preprocessing.labels),
+        "weights": _weights(preprocessing.weights),
         "key_replacements": _replacements(names.KEY_REPLACEMENTS),
     }
     return {**assets, "encoding": encoding}
@@ -44,10 +50,18 @@ def _inputs(preprocessing: Preprocessing) -> list[dict[str, Any]]:
             _input(name, task.input_shape[name], task.input_dtype[name], _array(inputs, place))
             for place, name in enumerate(inputs.columns)
         ]
-    if isinstance(inputs, ArrayInputs):
+    if isinstance(inputs, TableWithIds):
+        by_name = {fields["name"]: _ids(IdColumn(**fields)) for fields in inputs.ids}
+        if inputs.fitted:
+            by_name[FEATURES] = _table(inputs)
+        if len(by_name) > 1:
+            shapes, dtypes = task.input_shape, task.input_dtype
+            return [_input(name, shapes[name], dtypes[name], by_name[name]) for name in by_name]
+        (steps,) = by_name.values()
+    elif isinstance(inputs, ArrayInputs):
         steps = _array(inputs, 0, is_scaled=finishing.mode != "crop")
     elif isinstance(inputs, TableInputs):
-        steps = [{"step": "table", "columns": [_column(Column(**c)) for c in inputs.fitted]}]
+        steps = _table(inputs)
     else:
         steps = _text(inputs)
     return [_input(None, task.input_shape, task.input_dtype, steps + _finishing(finishing))]
@@ -78,6 +92,15 @@ def _finishing(finishing: Finishing) -> list[Step]:
     return []
 
 
+def _table(inputs: TableInputs) -> list[Step]:
+    return [{"step": "table", "columns": [_column(Column(**fields)) for fields in inputs.fitted]}]
+
+
+def _ids(column: IdColumn) -> list[Step]:
+    step = {"step": "ids", "name": column.name, "vocabulary": column.ids, "unknown": column.unseen}
+    return [{**step, "blank_keys": _blank_keys(column.missing)}]
+
+
 def _column(column: Column) -> dict[str, Any]:
     own: dict[str, Any]
     if column.kind == "number":
@@ -86,7 +109,7 @@ def _column(column: Column) -> dict[str, Any]:
             "mean": column.mean,
             "deviation": column.deviation,
             "words": _truths() if column.is_boolean else {},
-            "blank_keys": _keys([*cells.MISSING_NUMBER, *column.missing]),
+            "blank_keys": _keys([*cells.MISSING_NUMBER, *cells.with_infinities(column.missing)]),
             "blank_numbers": [number for number in declared if not math.isnan(number)],
         }
     else:
@@ -94,7 +117,7 @@ def _column(column: Column) -> dict[str, Any]:
     return {"name": column.name, "kind": column.kind, "marks_blanks": column.marks_blanks, **own}
 
 
-def _text(inputs: text.Tokens | text.BagOfWords) -> list[Step]:
+def _text(inputs: text.Tokens | text.LabelledWords | text.BagOfWords) -> list[Step]:
     first, size = inputs.columns[0], len(inputs.vocabulary)
     read = {
         "step": "text",
@@ -112,7 +135,7 @@ def _text(inputs: text.Tokens | text.BagOfWords) -> list[Step]:
         of_all = isinstance(inputs, text.BagOfAllWords)
         counts = {"step": "word_fractions", "vocabulary": inputs.vocabulary, "of_all": of_all}
         return [read, split, counts]
-    is_framed = first != "windows"
+    is_framed = first != "windows" and isinstance(inputs, text.Tokens)
     ids = {
         "step": "token_ids",
         "vocabulary": inputs.vocabulary,
@@ -145,6 +168,12 @@ def _label(labels: Labels | text.Tags | None) -> dict[str, Any] | None:
     label: dict[str, Any] = {"column": labels.column}
     if isinstance(labels, text.Tags):
         return {**label, "rule": "tags", "separator": "|"}
+    if isinstance(labels, LabelColumns):
+        columns = [
+            {"name": name, "words": _truths(), "blank_keys": _blank_keys(missing)}
+            for name, missing in labels.columns.items()
+        ]
+        return {**label, "rule": "columns", "columns": columns}
     label["blank_keys"] = _blank_keys(labels.missing)
     if labels.above is not None:
         return {**label, "rule": "above", "threshold": labels.above}
@@ -157,6 +186,12 @@ def _label(labels: Labels | text.Tags | None) -> dict[str, Any] | None:
     if labels.keys == BOOLEAN_KEYS:
         classes = {word: classes[BOOLEAN_KEYS[truth]] for word, truth in _truths().items()}
     return {**label, "rule": "classes", "classes": classes}
+
+
+def _weights(weights: SampleWeights | ClassWeights | None) -> dict[str, Any] | None:
+    if isinstance(weights, ClassWeights):
+        return {"by_class": weights.by_class}
+    return {"column": weights.column} if weights else None
 
 
 def _truths() -> dict[str, int]:

@@ -1,121 +1,24 @@
-"""Choosing the preprocessing that suits the data and the model, and fitting it."""
+"""Fitting the encoders that a plan calls for."""
 
 import dataclasses
 import logging
 from collections.abc import Sequence
 
 from fedtrain.core.errors import UsageError
-from fedtrain.data.encoders import arrays, cells, text
+from fedtrain.data.encoders import arrays, text
 from fedtrain.data.encoders.finishing import Finishing
-from fedtrain.data.encoders.label_fitting import fit_labels, positive_keys
-from fedtrain.data.encoders.labels import Labels
-from fedtrain.data.encoders.table import TableInputs
-from fedtrain.data.names import column_key, listing
+from fedtrain.data.encoders.label_columns import LabelColumns
+from fedtrain.data.encoders.label_fitting import fit_labels
+from fedtrain.data.encoders.labels import Labels, flattened
+from fedtrain.data.encoders.table import TableInputs, TableWithIds
+from fedtrain.data.encoders.weights import ClassWeights, SampleWeights
+from fedtrain.data.names import column_key, listing, names_in
+from fedtrain.data.planning import USUAL_LABELS, Plan
 from fedtrain.data.preprocessing import InputEncoder, LabelEncoder, Preprocessing
 from fedtrain.data.records import Records, concatenate
-from fedtrain.data.settings import DataSettings
 from fedtrain.data.stores import Source
 
 _log = logging.getLogger(__name__)
-
-USUAL_LABELS = ("label", "target", "labels", "y")
-USUAL_CLIENTS = ("client", "client_id")
-_LANGUAGE_MODELS = {"char_lstm": "characters", "word_lstm": "words"}
-_TEXT_MODES = ("characters", "words", "bag_of_words")
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What each column is for, and which kind of preprocessing applies.
-
-    `saved` is the preprocessing of a checkpoint, if the run starts from one. Its encoders are
-    reused wherever they suit, because the model's weights were trained on their output.
-    """
-
-    settings: DataSettings
-    saved: Preprocessing | None
-    mode: str
-    client_column: str | None
-    label_column: str | None
-    text_column: str | None
-    missing_labels: list[str]
-
-    @property
-    def has_tags(self) -> bool:
-        if self.mode != "bag_of_words" and not self.settings.label_column:
-            return False
-        return self.label_column == "tags" or (
-            self.settings.label_type == "multilabel" and self.settings.label_column is not None
-        )
-
-    @property
-    def saved_inputs(self) -> InputEncoder | None:
-        """The checkpoint's encoder of inputs, unless the inputs are now of another kind."""
-        if self.saved is None:
-            return None
-        modes = {self.mode, self.saved.finishing.mode}
-        return self.saved.inputs if len(modes) == 1 or modes.isdisjoint(_TEXT_MODES) else None
-
-    @property
-    def saved_labels(self) -> LabelEncoder | None:
-        """The checkpoint's encoder of labels, unless the flags now ask for other labels."""
-        labels, settings = self.saved and self.saved.labels, self.settings
-        if not labels or column_key(labels.column) != column_key(self.label_column or ""):
-            return None
-        if settings.label_type not in (None, labels.kind):
-            return None
-        if settings.num_classes not in (None, labels.num_outputs):
-            return None
-        if isinstance(labels, Labels) and (settings.label_column or _asks_yes_or_no(settings)):
-            asked = positive_keys(settings, labels.keys), settings.positive_above
-            return labels if asked == (labels.positive, labels.above) else None
-        return labels
-
-
-def make_plan(
-    records: Records, settings: DataSettings, model: str, saved: Preprocessing | None
-) -> Plan:
-    """Decides what each column is for, from the flags and the columns' names and types."""
-    text_column = _find_text(records, settings, model)
-    label = None
-    if settings.label_column:
-        label = records.require(settings.label_column, "--label_column")
-    elif saved and saved.labels:
-        label = records.find(saved.labels.column)
-    label = label or _usual_label(records) or (records.find("tags") if text_column else None)
-    mode = settings.preprocessing or _choose_mode(records, model, text_column, label)
-    was_words = saved and saved.finishing.mode == "words" and text_column == "tokens"
-    if was_words and mode == "characters" and not settings.preprocessing:
-        # The saved run read words, even if its model was char_lstm, the default for a small
-        # vocabulary.
-        mode = "words"
-    if mode in _TEXT_MODES and text_column is None:
-        raise UsageError(
-            f"{records.name} has no text to read as {mode.replace('_', ' ')}. Name its column "
-            f"with --text_column, or choose another --model. There are: {listing(records.columns)}."
-        )
-    if label is None and mode not in ("reconstruction", "characters", "words"):
-        if records.kind == "images":
-            raise UsageError(
-                f"{records.name} has no class folders. Arrange it as class/image or "
-                "client/class/image."
-            )
-        raise UsageError(
-            f"{records.name} has no 'label', 'target' or 'y' to predict. Name the label with "
-            f"--label_column. There are: {listing(records.columns, 30)}."
-        )
-    client: str | None
-    if settings.client_column:
-        client = records.require(settings.client_column, "--client_column")
-    else:
-        earlier = [saved.client_column] if saved and saved.client_column else []
-        client = records.find(*earlier, *USUAL_CLIENTS)
-    if label is not None and label == client:
-        _log.warning("%r is both the client and the label, so each client has one class.", label)
-    missing = cells.missing_codes(records, label, settings.missing_values) if label else []
-    if mode in ("reconstruction", "characters", "words"):
-        label = None
-    return Plan(settings, saved, mode, client, label, text_column, missing)
 
 
 def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels | None:
@@ -129,6 +32,8 @@ def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels
     if plan.saved_labels is not None:
         return plan.saved_labels if isinstance(plan.saved_labels, Labels) else None
     first, settings = parts[0], plan.settings
+    if len(plan.label_columns) > 1:
+        return LabelColumns.fit(parts, plan.label_columns, settings)
     values = first.columns[plan.label_column]
     if plan.has_tags and values.dtype == object:
         return None
@@ -139,7 +44,8 @@ def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels
     tokens = int(x.max()) + 1 if x is not None and is_sequence else None
     columns = [part.only(part.require(plan.label_column, "--label_column")) for part in parts]
     labelled = concatenate(columns, first.name)
-    labels = fit_labels(labelled, plan.label_column, settings, plan.missing_labels, tokens)
+    missing = plan.label_columns[plan.label_column]
+    labels = fit_labels(labelled, plan.label_column, settings, missing, tokens)
     if settings.num_classes not in (None, labels.num_outputs):
         raise UsageError(
             f"--num_classes={settings.num_classes}, but {plan.label_column!r} in {first.name} "
@@ -161,53 +67,37 @@ def fit(plan: Plan, train: Records, classes: Labels | None, source: Source) -> P
     if plan.saved and (not plan.saved_inputs or (labels and not plan.saved_labels)):
         part = "labels" if plan.saved_inputs else "inputs"
         _log.warning("The checkpoint's %s were of another kind, so these are fitted anew.", part)
-    if labels and column_key(labels.column) in map(column_key, inputs.columns):
+    used = set(map(column_key, inputs.columns))
+    if both := [name for name in plan.label_columns if column_key(name) in used]:
         raise UsageError(
-            f"{labels.column!r} is both the label and an input of the model. "
+            f"{both[0]!r} is both the label and an input of the model. "
             "Choose another --label_column, or start without the checkpoint."
         )
     if labels:
         found = f" with {labels.num_outputs:,} classes: {listing(labels.names, 10)}"
-        _log.info("Label %r: %s%s.", labels.column, labels.kind, found if labels.names else "")
-    return Preprocessing(inputs, labels, _finishing(plan, inputs, train), plan.client_column)
+        has_classes = labels.names and labels.kind != "regression"
+        _log.info("Label %r: %s%s.", labels.column, labels.kind, found if has_classes else "")
+    if isinstance(inputs, TableWithIds | text.LabelledWords):
+        sizes = ", ".join(f"{size} for {name!r}" for name, size in inputs.vocabulary_sizes.items())
+        _log.info("The model gets inputs of shape %s. Embedding rows: %s.", inputs.shape, sizes)
+    finishing, weights = _finishing(plan, inputs, train), _fit_weights(plan, labels, train)
+    return Preprocessing(inputs, labels, finishing, plan.client_column, weights)
 
 
-def _asks_yes_or_no(settings: DataSettings) -> bool:
-    return bool(settings.positive_labels) or settings.positive_above is not None
-
-
-def _usual_label(records: Records) -> str | None:
-    """Finds the label by a usual name. `y` is the last choice, since it may be a coordinate."""
-    found = [column for name in USUAL_LABELS if (column := records.find(name))]
-    if len(found) - bool(records.find("y")) > 1:
-        raise UsageError(
-            f"{records.name}: the label could be any of {listing(found)}. Pass --label_column."
-        )
-    return next(iter(found), None)
-
-
-def _find_text(records: Records, settings: DataSettings, model: str) -> str | None:
-    if settings.text_column:
-        return records.require(settings.text_column, "--text_column")
-    is_for_text = model in _LANGUAGE_MODELS or model == "tag_regression"
-    wants_text = is_for_text or settings.preprocessing in _TEXT_MODES
-    if records.kind == "table" and not wants_text:
+def _fit_weights(
+    plan: Plan, labels: LabelEncoder | None, train: Records
+) -> SampleWeights | ClassWeights | None:
+    if plan.settings.class_weight:
+        return ClassWeights.fit(plan.settings.class_weight, labels, train)
+    if plan.weight_column is None:
         return None
-    column = records.find(*text.USUAL_NAMES, *(["x"] if records.kind == "arrays" else []))
-    return column if column and records.columns[column].dtype == object else None
-
-
-def _choose_mode(records: Records, model: str, text_column: str | None, label: str | None) -> str:
-    x = records.columns.get(records.find(*arrays.USUAL_NAMES) or "")
-    has_token_ids = records.kind == "arrays" and x is not None and x.dtype.kind in "iu"
-    if model in _LANGUAGE_MODELS and not (has_token_ids and x is not None and x.ndim == 2):
-        return _LANGUAGE_MODELS[model]
-    if text_column:
-        return "bag_of_words" if label else "words" if text_column == "tokens" else "characters"
-    if model == "autoencoder":
-        return "reconstruction"
-    is_like_cifar = x is not None and x.shape[1:] == (32, 32, 3)
-    return "crop" if model == "resnet18_gn" and is_like_cifar else "plain"
+    column = plan.weight_column
+    weights = SampleWeights(column, list(flattened(train, column).columns[column].shape[1:]))
+    values = None if plan.saved else weights.encode(train)  # A resumed store shows one client.
+    if values is not None and not values.any():
+        raise UsageError(f"{train.name}: every weight in {column!r} is 0. Check them.")
+    _log.info("Sample weights: %r.", column)
+    return weights
 
 
 def _fit_inputs(plan: Plan, train: Records, classes: Labels | None, source: Source) -> InputEncoder:
@@ -216,11 +106,16 @@ def _fit_inputs(plan: Plan, train: Records, classes: Labels | None, source: Sour
         return text.Characters.fit(train, column, settings)
     if plan.mode == "words":
         return text.Words.fit(train, column, settings, source.words)
+    if plan.mode == "tokens":
+        return text.LabelledWords.fit(train, column, settings, source.words)
     if plan.mode == "bag_of_words":
         return text.BagOfWords.fit(train, column, settings, source.words)
     not_inputs = {train.require(name, "--drop_columns") for name in settings.drop_columns}
-    label = plan.label_column or train.find(settings.label_column or "", *USUAL_LABELS)
-    not_inputs.update(name for name in (label, plan.client_column) if name)
+    given = settings.label_column or ""
+    labels: list[str | None] = [*plan.label_columns] or [train.find(given, *USUAL_LABELS)]
+    if not plan.label_columns and not train.find(given):
+        labels = [train.find(name) for name in names_in(given)] or labels
+    not_inputs.update(filter(None, (*labels, plan.client_column, plan.weight_column)))
     if train.kind == "table":
         return TableInputs.fit(train, not_inputs, settings)
     columns = arrays.input_columns(train, not_inputs)

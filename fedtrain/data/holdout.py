@@ -22,6 +22,7 @@ class Holdout:
     test_fraction: float
     validation_fraction: float
     seed: int
+    takes_last: bool = False
 
     def sizes(self, total: int) -> dict[str, int]:
         """Returns how many of `total` go to each part. Training keeps at least one."""
@@ -37,7 +38,10 @@ class Holdout:
     def split_examples(
         self, client_id: str, total: int, labels: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """Returns the indices of each part's examples. All get the same mix of labels."""
+        """Returns the indices of each part's examples: in order, or with the same mix of labels."""
+        if self.takes_last:
+            ends = np.cumsum([self.sizes(total)[part] for part in PARTS])
+            return dict(zip(PARTS, np.split(np.arange(total), ends[:-1]), strict=True))
         rng = derive_rng(self.seed, client_id=fold(client_id), purpose="holdout")
         return self._split(self.sizes(total), labels, rng)
 

@@ -9,6 +9,7 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Client, Features, Task
 from fedtrain.data.encoders.labels import Labels, unlabelled_rows
+from fedtrain.data.encoders.table import TableWithIds
 from fedtrain.data.encoders.text import Tokens
 from fedtrain.data.loading import tidied
 from fedtrain.data.names import column_key
@@ -60,8 +61,8 @@ def load_clients(
     """Returns all labelled examples of a file, or of a set's test part, by client."""
     preprocessing = Preprocessing.from_assets(assets)
     part, labels = _open(data, preprocessing, settings), preprocessing.labels
-    label, missing = (labels.column, labels.missing) if isinstance(labels, Labels) else (None, [])
-    part = tidied(part, label, missing, preprocessing.client_column)
+    columns = labels.columns if isinstance(labels, Labels) else {}
+    part = tidied(part, columns, preprocessing.client_column)
     return make_clients(part, preprocessing, "test")
 
 
@@ -71,9 +72,8 @@ def load_inputs(
     """Returns every example of a file, or of a set's test part, with or without labels."""
     preprocessing = Preprocessing.from_assets(assets)
     records = read_whole(_open(data, preprocessing, settings))
-    x, y = preprocessing.finishing.apply(
-        preprocessing.inputs.encode(records), _labels(records, preprocessing)
-    )
+    stored, finishing = preprocessing.encode_inputs(records, for_scoring=True)
+    x, y = finishing.apply(stored, _labels(records, preprocessing))
     rows = preprocessing.rows_in(records)
     identifiers = {
         name: [as_text(value) for value in values.repeat(rows)]
@@ -89,11 +89,13 @@ def _open(data: Any, preprocessing: Preprocessing, settings: DataSettings | None
 
 def _labels(records: Records, preprocessing: Preprocessing) -> np.ndarray | None:
     labels = preprocessing.labels
-    column = labels and records.find(labels.column)
-    if not labels or not column:
+    if not labels:
         return None
-    if isinstance(labels, Labels) and unlabelled_rows(records, column, labels.missing).any():
-        return None
+    for name, missing in labels.columns.items():
+        if not (column := records.find(name)):
+            return None
+        if isinstance(labels, Labels) and unlabelled_rows(records, column, missing).any():
+            return None
     try:
         return labels.encode(records)
     except UsageError:
@@ -103,6 +105,8 @@ def _labels(records: Records, preprocessing: Preprocessing) -> np.ndarray | None
 
 def _other_columns(records: Records, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
     inputs = {column_key(name) for name in preprocessing.inputs.columns}
+    if isinstance(preprocessing.inputs, TableWithIds):  # They say what a prediction is about.
+        inputs -= set(map(column_key, preprocessing.inputs.vocabulary_sizes))
     others = {} if records.clients is None else {"client": records.clients}
     for name, values in records.columns.items():
         if values.ndim == 1 and column_key(name) not in inputs:

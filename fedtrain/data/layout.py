@@ -17,10 +17,11 @@ _log = logging.getLogger(__name__)
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma")
 # These formats are read out of order, so a compressed file of theirs must be unpacked first.
-SEEKABLE_KINDS = ("sqlite", "hdf5", "parquet", "npz")
+SEEKABLE_KINDS = ("sqlite", "hdf5", "parquet", "npz", "excel")
 _SUFFIXES = {
     "delimited": ".csv .tsv .tab .psv",
     "parquet": ".parquet .pq",
+    "excel": ".xlsx .xlsm .xlsb .xls .ods",
     "json": ".json .jsonl .ndjson",
     "npz": ".npz .npy",
     "hdf5": ".h5 .hdf5 .hdf",
@@ -30,7 +31,8 @@ _SUFFIXES = {
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _SIGNATURES = {b"SQLite format 3": "sqlite", b"\x89HDF": "hdf5", b"PAR1": "parquet"}
-_SPREADSHEETS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
 _CLUTTER = re.compile(
     r"\..*|~\$.*|__macosx|__pycache__|@eadir|_success|thumbs\.db|desktop\.ini|icon\r"
@@ -82,10 +84,17 @@ def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
     """Returns the format of a file or folder, and its files by role."""
     if not path.is_dir():
         return _kind_of_file(path), {"train": [DataFile(path, (uncompressed(path).stem,))]}
-    by_kind = collections.defaultdict(list)
+    by_kind: dict[str, list[Path]] = collections.defaultdict(list)
     for file in _walk(path):
         by_kind[kind_of(file) or ""].append(file)
     unknown = by_kind.pop("", [])
+    # Beside other data, a workbook is its source or its notes.
+    are_few = len(by_kind.get("excel", ())) <= len(by_kind.get("text", ()))
+    if are_few or by_kind.keys() - {"excel", "text"}:
+        unknown += by_kind.pop("excel", [])
+    # Several suffixes, as in a.data, a.test and a.names, would mean several purposes.
+    if not by_kind and len(set(map(suffix_of, unknown))) == 1 and all(map(_is_text, unknown)):
+        by_kind, unknown = {"unknown": unknown}, []
     if not by_kind:
         found = f"only {listing(file.name for file in unknown)}" if unknown else "no files"
         raise UsageError(f"{path} holds {found}. {_formats()}")
@@ -231,20 +240,36 @@ def _kind_of_file(path: Path) -> str:
     if not start:
         raise UsageError(f"{path} is empty. Check that it was saved or copied in full.")
     named_kind = kind_of(path)
-    is_workbook = start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) and named_kind != "npz"
-    if is_workbook or suffix_of(path) in _SPREADSHEETS:
-        raise UsageError(f"{path} looks like a spreadsheet's own file. Save the sheet as CSV.")
+    if start.startswith(_WORKBOOK_STARTS) and named_kind != "npz":
+        return "excel"
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if named_kind and named_kind != "excel":  # Many programs write delimited text as .xls.
+        return named_kind
+    if b"\0" not in start and start.lstrip().startswith((b"{", b"[")):
+        return "json"
+    if b"\0" not in start and suffix_of(path) in ("", ".data", ".dat"):
+        return "delimited"
+    if _is_text(path):
+        return "unknown"
     if named_kind:
         return named_kind
-    if b"\0" not in start and suffix_of(path) in ("", ".data", ".dat"):
-        return "json" if start.lstrip().startswith((b"{", b"[")) else "delimited"
-    raise UsageError(f"{path} is not in a format that fedtrain reads. {_formats()}")
+    raise unknown_format(path)
+
+
+def _is_text(path: Path) -> bool:
+    """Whether a file may hold text. Of a compressed one, only reading it will tell."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return path != uncompressed(path) or b"\0" not in start or start.startswith(_UTF16_MARKS)
+
+
+def unknown_format(path: Path) -> UsageError:
+    return UsageError(f"{path} is not in a format that fedtrain reads. {_formats()}")
 
 
 def _formats() -> str:
     return (
-        "Give CSV, TSV, Parquet, JSON Lines, LEAF JSON, .npz, IDX, TFF's SQLite or HDF5, "
+        "Give CSV, TSV, Excel, Parquet, JSON Lines, LEAF JSON, .npz, IDX, TFF's SQLite or HDF5, "
         ".txt files or images."
     )

@@ -8,6 +8,7 @@ MAX_IMAGE_PIXELS = 150_000_000  # In one file.
 MAX_INPUT_SIDE = 2_048  # Of an image as the model gets it.
 MAX_TEXT_BYTES = 2 << 30  # Of one CSV, JSON or text file, uncompressed.
 MAX_MEMORY_BYTES = 32 << 30  # Of arrays that are held whole.
+MAX_ONE_HOT_BYTES = 512 << 20  # Of one training client's rows, if they are nearly all zeros.
 MAX_UNPACKED_BYTES = 256 << 30
 MAX_ARCHIVE_MEMBERS = 5_000_000
 # Real data compresses by up to about 30 to 1, so a far higher ratio means trouble. Any file may

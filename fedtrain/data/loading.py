@@ -7,10 +7,12 @@ from typing import Any
 
 from fedtrain.core import caller
 from fedtrain.core.settings import build, checked_keywords, options_of, takes_flags
-from fedtrain.data import fitting, splitting
+from fedtrain.data import fitting, planning, splitting
 from fedtrain.data.clients import Client, FederatedData
 from fedtrain.data.encoders.cells import with_client_ids
 from fedtrain.data.encoders.labels import without_unlabelled
+from fedtrain.data.encoders.table import TableInputs
+from fedtrain.data.encoders.weights import SampleWeights
 from fedtrain.data.fingerprints import fingerprint
 from fedtrain.data.holdout import PARTS, Holdout
 from fedtrain.data.prepared import Grouped, make_clients
@@ -68,7 +70,8 @@ def federated_data(
     Args:
       data: A name or path, as for --data; a DataFrame; arrays `(x, y)` or `(x, y, client)`; a
         `tf.data.Dataset`; a dict from client id to any of the last three, or a list of them; or a
-        TensorFlow Federated `ClientData`, whose clients are read on demand.
+        TensorFlow Federated `ClientData`, whose clients are read on demand. Within one client's
+        data or a `tf.data.Dataset`, a third array holds sample weights.
       test_data: Likewise. Without it, a fifth of each client is held out.
       model: A built-in model's name, which chooses the default preprocessing.
       assets: Those of earlier data, to encode this in the same way.
@@ -83,11 +86,11 @@ def federated_data(
     return load_data(settings, model=model, assets=assets, data=data, test_data=test_data)
 
 
-def tidied(part: Part, label: str | None, missing: list[str], client: str | None) -> Part:
+def tidied(part: Part, labels: Mapping[str, list[str]], client: str | None) -> Part:
     """Returns a part without its unlabelled rows, and with its clients where it names them."""
     if isinstance(part, Store):
         return part
-    if label:
+    for label, missing in labels.items():
         part = without_unlabelled(part, part.require(label, "--label_column"), missing)
     return with_client_ids(part, part.find(client) if client else None)
 
@@ -101,14 +104,14 @@ def _load(
     assets: Mapping[str, Any] | None,
 ) -> FederatedData:
     saved = Preprocessing.from_assets(assets) if assets else None
-    source = _open(data, test_data, settings, saved)
+    source = _open(data, test_data, settings, saved, planning.reads_prose(settings, model))
     digest = fingerprint([source.train, source.validation, source.test])
-    plan = fitting.make_plan(_records_of(source.train, 1), settings, model or "", saved)
+    plan = planning.make_plan(_records_of(source.train, 1), settings, model or "", saved)
     parts = _tidied_parts(source, plan)
 
     # Of a store, a sample stands for the whole, and one client will do if nothing is to be fitted.
     is_fitted = plan.saved_inputs and (plan.saved_labels or not plan.label_column)
-    sample_size = 1 if is_fitted else _SAMPLE_CLIENTS
+    sample_size = 1 if is_fitted and not settings.class_weight else _SAMPLE_CLIENTS
     labelled = [_records_of(part, sample_size) for part in parts.values() if plan.label_column]
     classes = fitting.find_classes(plan, labelled, source)
     del labelled
@@ -117,7 +120,8 @@ def _load(
     if test_fraction is None:
         test_fraction = 0.0 if "test" in parts else _DEFAULT_TEST_FRACTION
     split_seed = seed if settings.split_seed == -1 else settings.split_seed
-    holdout = Holdout(test_fraction, settings.validation_fraction, split_seed)
+    takes_last = settings.holdout == "last_examples"
+    holdout = Holdout(test_fraction, settings.validation_fraction, split_seed, takes_last)
     whole = parts["train"]
     split: dict[str, Part | Grouped] = {**parts}
     if isinstance(whole, Store):
@@ -130,6 +134,16 @@ def _load(
 
     preprocessing = fitting.fit(plan, train, classes, source)
     clients = {name: make_clients(part, preprocessing, name) for name, part in split.items()}
+    # A run that has begun goes on, whatever it needs.
+    if isinstance(preprocessing.inputs, TableInputs) and not plan.saved_inputs:
+        largest = max(clients["train"], key=lambda client: client.num_examples)
+        preprocessing.inputs.check_client(largest.id, largest.num_examples)
+    weights = preprocessing.weights
+    for name in parts:
+        if isinstance(weights, SampleWeights) and not weights.column_in(
+            _records_of(parts[name], 1)
+        ):
+            _log.warning("The %s data has no %r, so it is scored unweighted.", name, weights.column)
     for part in split.values():
         if isinstance(part, Store):  # A misfit should show before round 1.
             preprocessing.examples(sample_of(part, 1))
@@ -140,11 +154,18 @@ def _load(
     )
 
 
-def _open(data: Any, test_data: Any, settings: DataSettings, saved: Preprocessing | None) -> Source:
+def _open(
+    data: Any,
+    test_data: Any,
+    settings: DataSettings,
+    saved: Preprocessing | None,
+    wants_prose: bool,
+) -> Source:
     """Returns the source, without the parts that a flag replaces."""
     finds_test = test_data is None and settings.test_fraction is None
     roles = {"test": finds_test, "validation": not settings.validation_fraction}
-    source = open_source(data, settings, saved, [role for role in roles if roles[role]])
+    siblings = [role for role in roles if roles[role]]
+    source = open_source(data, settings, saved, siblings, wants_prose=wants_prose)
     source = dataclasses.replace(
         source,
         test=source.test if roles["test"] else None,
@@ -152,15 +173,15 @@ def _open(data: Any, test_data: Any, settings: DataSettings, saved: Preprocessin
     )
     if test_data is None:
         return source
-    other = open_source(test_data, settings, saved, flag="--test_data")
+    other = open_source(test_data, settings, saved, flag="--test_data", wants_prose=wants_prose)
     return dataclasses.replace(source, test=other.test or other.train)
 
 
-def _tidied_parts(source: Source, plan: fitting.Plan) -> dict[str, Part]:
+def _tidied_parts(source: Source, plan: planning.Plan) -> dict[str, Part]:
     # A row with no tags is an example like any other.
-    label = None if plan.has_tags else plan.label_column
+    labels = {} if plan.has_tags else plan.label_columns
     parts = {
-        name: tidied(getattr(source, name), label, plan.missing_labels, plan.client_column)
+        name: tidied(getattr(source, name), labels, plan.client_column)
         for name in PARTS
         if getattr(source, name) is not None
     }

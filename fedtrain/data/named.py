@@ -125,7 +125,8 @@ def with_vocabularies(source: Source, folder: Path, encoding: str | None) -> Sou
     if "stackoverflow" not in Path(source.train.name).name:
         return source
     for file in folder.rglob("stackoverflow.*_count"):
-        text = read_text(file, encoding)
+        # Some words differ from a common one only by a U+FEFF.
+        text = read_text(file, encoding, keeps_marks=True)
         try:
             if file.suffix == ".word_count":
                 pairs = (line.split() for line in text.split("\n") if line.strip())

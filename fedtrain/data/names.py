@@ -50,6 +50,19 @@ def natural_order(text: str) -> tuple[list[tuple[float, str]], str]:
     return [(float(part), "") if i % 2 else (0, part) for i, part in enumerate(parts)], text
 
 
+def without_numpy_types(text: str) -> str:
+    """Returns the text of a Python value with `np.int64(1)` as `1`."""
+    return re.sub(r"np\.\w+\((.*?)\)", r"\1", text)
+
+
+def names_in(text: str | None) -> list[str]:
+    """Returns the names in `a,b`, or in the text of a Python list."""
+    text = without_numpy_types(text or "").strip()
+    if re.fullmatch(r"[\[(]['\"].*['\"],?[])]", text):
+        return [name for _, name in re.findall(r"(['\"])(.*?)\1", text)]
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Returns the first few items for a message."""
     texts = [str(item) for item in items]

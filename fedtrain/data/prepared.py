@@ -9,10 +9,11 @@ import numpy as np
 from fedtrain.data.clients import Client, Examples, Features, take_rows
 from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.labels import Labels
+from fedtrain.data.encoders.one_hot import Expanding
 from fedtrain.data.encoders.text import Characters
 from fedtrain.data.holdout import Holdout
 from fedtrain.data.partitions import Groups, group_by_client
-from fedtrain.data.preprocessing import Preprocessing
+from fedtrain.data.preprocessing import Preprocessing, with_weights
 from fedtrain.data.records import Records
 from fedtrain.data.stores import HeldRecords, Mapped, Part, Store, StoredClient
 
@@ -28,10 +29,11 @@ class CompactClient:
     num_examples: int
     x: Features
     y: np.ndarray | None
-    finishing: Finishing
+    finishing: Finishing | Expanding
+    sample_weight: np.ndarray | None = None
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
-        return self.finishing.apply(self.x, self.y, rng)
+        return with_weights(self.finishing.apply(self.x, self.y, rng), self.sample_weight)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,9 +89,12 @@ class OnDemandClient:
         else:
             y = np.zeros((0, task.num_outputs), np.float32)
         shape, dtype = task.input_shape, task.input_dtype
+        x: Features
         if isinstance(shape, dict):
-            return {name: np.zeros((0, *shape[name]), dtype[name]) for name in shape}, y
-        return np.zeros((0, *shape), dtype), y
+            x = {name: np.zeros((0, *shape[name]), dtype[name]) for name in shape}
+        else:
+            x = np.zeros((0, *shape), dtype)
+        return with_weights((x, y), np.zeros(0, np.float32) if self.preprocessing.weights else None)
 
 
 def is_fixed(client: Client) -> bool:
@@ -120,13 +125,14 @@ def strata(classes: Labels | None, records: Records) -> np.ndarray | None:
     # Scaling could round two labels to one value, and a resumed run, which has the scale already,
     # would then get another split.
     if classes.kind == "regression":
-        values = classes.numbers(records, records.require(classes.column, "--label_column"))
-        return values.reshape(len(records), -1)[:, 0]
+        return classes.values(records).reshape(len(records), -1)[:, 0]
     return classes.encode(records)
 
 
 def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) -> Sequence[Client]:
     """Returns a part's clients. If the records name no clients, all go to one called `name`."""
+    for_scoring = name != "train"
+    preprocessing = preprocessing.for_scoring() if for_scoring else preprocessing
     on_demand = functools.partial(OnDemandClient, preprocessing=preprocessing)
     if isinstance(part, Records):
         everything = {name: np.arange(len(part))}
@@ -139,11 +145,12 @@ def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) 
     if preprocessing.is_bulky(records) or not len(records):
         spans = zip(part.ids, bounds[:-1], bounds[1:], strict=True)
         return [on_demand(HeldRecords(id_, records.take(np.arange(a, b)))) for id_, a, b in spans]
-    examples, finishing = preprocessing.encode(records), preprocessing.finishing
+    inputs, finishing = preprocessing.encode_inputs(records, for_scoring)
+    examples = inputs, *preprocessing.encode_targets(records)
     # A long text makes several examples, so positions among records and among examples differ.
     offsets = np.append(0, np.cumsum(preprocessing.rows_in(records)))[bounds].tolist()
     clients = []
     for client_id, start, end in zip(part.ids, offsets[:-1], offsets[1:], strict=True):
-        x, y = take_rows(examples, slice(start, end))
-        clients.append(CompactClient(client_id, end - start, x, y, finishing))
+        x, y, weights = take_rows(examples, slice(start, end))
+        clients.append(CompactClient(client_id, end - start, x, y, finishing, weights))
     return clients

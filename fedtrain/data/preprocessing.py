@@ -11,12 +11,23 @@ from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Examples, Features, Task
 from fedtrain.data.encoders.arrays import ArrayInputs
 from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.labels import Labels
-from fedtrain.data.encoders.table import TableInputs
-from fedtrain.data.encoders.text import BagOfAllWords, BagOfWords, Characters, Tags, Tokens, Words
+from fedtrain.data.encoders.one_hot import Expanding
+from fedtrain.data.encoders.table import TableInputs, TableWithIds
+from fedtrain.data.encoders.text import (
+    BagOfAllWords,
+    BagOfWords,
+    Characters,
+    LabelledWords,
+    Tags,
+    Tokens,
+    Words,
+)
+from fedtrain.data.encoders.weights import ClassWeights, SampleWeights
 from fedtrain.data.records import Records
 
-InputEncoder = ArrayInputs | TableInputs | Characters | Words | BagOfWords
+InputEncoder = ArrayInputs | TableInputs | Characters | Words | LabelledWords | BagOfWords
 LabelEncoder = Labels | Tags
 
 # Checkpoints store these names and each class's fields, so renaming either breaks old runs.
@@ -30,8 +41,21 @@ _ENCODERS: dict[str, Any] = {
     "labels": Labels,
     "tags": Tags,
     "finishing": Finishing,
+    "table_with_ids": TableWithIds,
+    "labelled_words": LabelledWords,
+    "label_columns": LabelColumns,
+    "sample_weights": SampleWeights,
+    "class_weights": ClassWeights,
 }
 _MOST_BYTES_OF_DECODED_IMAGES = 2 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class EmbeddingTask(Task):
+    """A task with inputs that are ids."""
+
+    # By column, the rows that its Embedding needs.
+    vocabulary_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +64,7 @@ class Preprocessing:
     labels: LabelEncoder | None  # None where the inputs are their own targets.
     finishing: Finishing
     client_column: str | None
+    weights: SampleWeights | ClassWeights | None = None
 
     @classmethod
     def from_assets(cls, assets: Mapping[str, Any]) -> "Preprocessing":
@@ -47,7 +72,8 @@ class Preprocessing:
             inputs, labels, finishing = (
                 _restore(assets[key]) for key in ("inputs", "labels", "finishing")
             )
-            return cls(inputs, labels, finishing, assets["client_column"])
+            weights = _restore(assets.get("weights"))
+            return cls(inputs, labels, finishing, assets["client_column"], weights)
         except (KeyError, TypeError) as error:
             raise UsageError(
                 "The checkpoint does not say, in a form that this fedtrain knows, how its data "
@@ -61,6 +87,7 @@ class Preprocessing:
             "labels": _save(self.labels),
             "finishing": _save(self.finishing),
             "client_column": self.client_column,
+            **({"weights": _save(self.weights)} if self.weights else {}),
         }
 
     @property
@@ -72,14 +99,44 @@ class Preprocessing:
             return Task("reconstruction", shape, "float32", shape[0])
         dtype = "float32" if self.finishing.mode == "crop" else self.inputs.dtype
         kind: Any = self.labels.kind
-        return Task(kind, shape, dtype, self.labels.num_outputs, tuple(self.labels.names))
+        fields = kind, shape, dtype, self.labels.num_outputs, tuple(self.labels.names)
+        if isinstance(self.inputs, TableWithIds | LabelledWords):
+            return EmbeddingTask(*fields, self.inputs.vocabulary_sizes)
+        return Task(*fields)
 
-    def encode(self, records: Records) -> tuple[Features, np.ndarray | None]:
-        """Returns examples in their compact form, which `finishing` completes."""
-        return self.inputs.encode(records), self.labels.encode(records) if self.labels else None
+    def for_scoring(self) -> "Preprocessing":
+        """Returns the preprocessing of held-out examples, which get no class weights."""
+        is_by_class = isinstance(self.weights, ClassWeights)
+        return dataclasses.replace(self, weights=None) if is_by_class else self
+
+    def encode_inputs(
+        self, records: Records, for_scoring: bool = False
+    ) -> tuple[Features, Finishing | Expanding]:
+        """Returns the inputs in their compact form, and what completes them."""
+        if isinstance(self.inputs, TableInputs) and self.inputs.one_hot.is_bulky(len(records)):
+            expanding = Expanding(self.inputs.one_hot, self.finishing, is_lazy=for_scoring)
+            return self.inputs.compact(records), expanding
+        return self.inputs.encode(records), self.finishing
+
+    def encode_targets(self, records: Records) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Returns the examples' labels and sample weights, where they have such."""
+        y = self.labels.encode(records) if self.labels else None
+        if isinstance(self.weights, ClassWeights) and y is not None:
+            return y, self.weights.of(y)
+        weights = self.weights.encode(records) if isinstance(self.weights, SampleWeights) else None
+        if weights is None:
+            return y, None
+        if weights.ndim > 1 and (y is None or weights.shape != y.shape[: weights.ndim]):
+            raise UsageError(
+                f"{records.name}: the sample weights have shape {weights.shape}. Give one weight "
+                "for each example, or for each position of its label."
+            )
+        return y, weights.repeat(self.rows_in(records), axis=0)
 
     def examples(self, records: Records, rng: np.random.Generator | None = None) -> Examples:
-        return self.finishing.apply(*self.encode(records), rng)
+        x = self.inputs.encode(records)
+        y, weights = self.encode_targets(records)
+        return with_weights(self.finishing.apply(x, y, rng), weights)
 
     def rows_in(self, records: Records) -> np.ndarray:
         """Returns how many examples each record makes."""
@@ -95,6 +152,10 @@ class Preprocessing:
         if records.kind == "images":
             return len(records) * math.prod(self.inputs.shape) > _MOST_BYTES_OF_DECODED_IMAGES
         return isinstance(self.inputs, BagOfWords)
+
+
+def with_weights(pair: Examples, weights: np.ndarray | None) -> Examples:
+    return pair if weights is None else (*pair, weights)
 
 
 def _save(encoder: Any) -> dict[str, Any] | None:

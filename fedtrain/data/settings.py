@@ -29,6 +29,21 @@ class DataSettings:
     encoding: str | None = setting(
         None, "A text file's encoding, where the guess is wrong.", on_change=_FREE, added_later=True
     )
+    sheet: str | None = setting(
+        None,
+        "The sheet to read, in a workbook that has several.",
+        on_change=_FREE,
+        added_later=True,
+    )
+    header: bool = setting(
+        True,
+        "Whether a table has a header. With --noheader, its columns are 1, 2 and so on.",
+        on_change=_NEW_RUN,
+        added_later=True,
+    )
+    column_names: tuple[str, ...] = setting(
+        (), "Names the columns of a table that has no header.", on_change=_NEW_RUN, added_later=True
+    )
 
     partition: str | None = setting(
         None,
@@ -63,8 +78,9 @@ class DataSettings:
     )
     holdout: str = setting(
         "examples",
-        "What is held out: examples of each client, stratified by label, or whole clients.",
-        choices=("examples", "clients"),
+        "What is held out: examples of each client, stratified by label; each client's last "
+        "examples, in the file's order; or whole clients.",
+        choices=("examples", "last_examples", "clients"),
         on_change=_NEW_RUN,
     )
     split_seed: int = setting(
@@ -81,7 +97,21 @@ class DataSettings:
         on_change=_NEW_RUN,
     )
     label_column: str | None = setting(
-        None, "The column to predict. By default `label`, `y` or `target`.", on_change=_NEW_RUN
+        None,
+        "The column to predict, or several as `a,b`. By default `label`, `y` or `target`.",
+        on_change=_NEW_RUN,
+    )
+    weight_column: str | None = setting(
+        None,
+        "The column that says how much each example counts. By default an array `sample_weight`.",
+        on_change=_NEW_RUN,
+        added_later=True,
+    )
+    class_weight: str | None = setting(
+        None,
+        "How much each class counts in training: `balanced`, or as in `yes=9,no=1`.",
+        on_change=_NEW_RUN,
+        added_later=True,
     )
     text_column: str | None = setting(
         None, "A table's column of running text, used as the only input.", on_change=_NEW_RUN
@@ -93,6 +123,12 @@ class DataSettings:
     )
     categorical_columns: tuple[str, ...] = setting(
         (), "Columns that hold categories, whatever they look like.", on_change=_NEW_RUN
+    )
+    embedding_columns: tuple[str, ...] = setting(
+        (),
+        "Columns of ids, which become whole numbers from 0, for a model with Embedding layers.",
+        on_change=_NEW_RUN,
+        added_later=True,
     )
     missing_values: tuple[str, ...] = setting(
         (),
@@ -136,7 +172,16 @@ class DataSettings:
     preprocessing: str | None = setting(
         None,
         "How examples become inputs and targets. By default chosen from the data and --model.",
-        choices=("plain", "raw", "reconstruction", "crop", "characters", "words", "bag_of_words"),
+        choices=(
+            "plain",
+            "raw",
+            "reconstruction",
+            "crop",
+            "characters",
+            "words",
+            "bag_of_words",
+            "tokens",
+        ),
         on_change=_NEW_RUN,
     )
     image_size: int | None = setting(
@@ -152,7 +197,8 @@ class DataSettings:
     )
     sequence_length: int | None = setting(
         None,
-        "Tokens in a row of text. By default 80 characters or 20 words.",
+        "Tokens in a row of text. By default 80 characters or 20 words; with "
+        "--preprocessing=tokens, those of the longest training text, up to 256.",
         minimum=1,
         on_change=_NEW_RUN,
     )

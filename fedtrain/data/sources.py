@@ -9,12 +9,23 @@ from typing import Any
 
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.data import archives, layout, named
+from fedtrain.data.encoders.text import Tokens
 from fedtrain.data.failures import unreadable
-from fedtrain.data.fitting import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.layout import DataFile
-from fedtrain.data.names import listing, suggestion
+from fedtrain.data.names import listing, names_in, suggestion
+from fedtrain.data.planning import USUAL_CLIENTS, USUAL_LABELS
 from fedtrain.data.preprocessing import Preprocessing
-from fedtrain.data.readers import delimited, hdf5, idx, in_memory, json_files, npz, parquet, sqlite
+from fedtrain.data.readers import (
+    delimited,
+    excel,
+    hdf5,
+    idx,
+    in_memory,
+    json_files,
+    npz,
+    parquet,
+    sqlite,
+)
 from fedtrain.data.readers.files import check_compression_suffix
 from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, concatenate, owned_by
@@ -32,14 +43,16 @@ def open_source(
     saved: Preprocessing | None = None,
     siblings: Sequence[str] = (),
     flag: str = "--data",
+    wants_prose: bool = False,
 ) -> Source:
     """Reads a named set, a path or a Python object.
 
     `saved` is a checkpoint's preprocessing, whose columns help to find a table's header. For each
     role in `siblings` that `data` lacks, such as `test`, a file named for it is looked for beside
-    `data`. `flag` is what messages call the data.
+    `data`. `flag` is what messages call the data. With `wants_prose`, a .txt file is running text
+    even if it looks delimited.
     """
-    hints = _hints(settings, saved)
+    hints = _hints(settings, saved, wants_prose)
     try:
         if not isinstance(data, str | os.PathLike):
             source = Source(in_memory.read(data, hints))
@@ -68,7 +81,7 @@ def read_table(path: str, flag: str, hints: TableHints) -> Records:
     if "://" in path or not (file := Path(path).expanduser()).is_file():
         raise UsageError(f"{flag}: there is no file {path!r} on this machine.")
     kind, _ = layout.survey(file)
-    if kind not in ("delimited", "text", "json", "parquet"):
+    if kind not in ("delimited", "text", "unknown", "excel", "json", "parquet"):
         raise UsageError(f"{flag} takes a CSV, JSON or Parquet table, which {path} is not.")
     table = _read_file("delimited" if kind == "text" else kind, file, hints)
     if not isinstance(table, Records) or not len(table):
@@ -76,11 +89,23 @@ def read_table(path: str, flag: str, hints: TableHints) -> Records:
     return table
 
 
-def _hints(settings: DataSettings, saved: Preprocessing | None) -> TableHints:
+def _hints(settings: DataSettings, saved: Preprocessing | None, wants_prose: bool) -> TableHints:
     names = [settings.label_column, settings.client_column, settings.text_column]
+    names += [*names_in(settings.label_column), settings.weight_column, *settings.embedding_columns]
     names += [*settings.drop_columns, *settings.categorical_columns, *USUAL_LABELS, *USUAL_CLIENTS]
     names += saved.inputs.columns if saved else []
-    return TableHints(tuple(filter(None, names)), settings.decimal_mark, settings.encoding)
+    optional = [*saved.labels.columns, settings.weight_column] if saved and saved.labels else []
+    return TableHints(
+        tuple(filter(None, names)),
+        settings.decimal_mark,
+        settings.encoding,
+        is_headerless=bool(settings.column_names) or not settings.header,
+        column_names=settings.column_names,
+        optional=tuple(filter(None, optional)),
+        dropped=settings.drop_columns,
+        sheet=settings.sheet,
+        wants_prose=wants_prose or bool(saved and isinstance(saved.inputs, Tokens)),
+    )
 
 
 def _existing(data: str | os.PathLike[str], flag: str) -> Path:
@@ -104,6 +129,12 @@ def _read_path(path: Path, settings: DataSettings, hints: TableHints) -> Source:
     if archives.needs_unpacking(path):
         path = archives.unpacked(path, named.cache_dir(settings))
     kind, files_by_role = layout.survey(path)
+    if (
+        kind not in ("delimited", "text", "unknown", "excel")
+        and settings.column_names
+        and not hints.optional
+    ):
+        _log.warning("%s names its own columns, so --column_names does not apply to it.", name)
     if kind == "idx":
         return idx.read(path)
     every_file = [file for files in files_by_role.values() for file in files]
@@ -147,8 +178,10 @@ def _read_file(kind: str, path: Path, hints: TableHints) -> Part:
         return hdf5.read(path)
     if kind == "text":
         return delimited.read_txt(path, hints)
+    if kind == "unknown":
+        return delimited.read_unknown(path, hints)
     if kind in _WHOLE_SET_READERS:
         source = _WHOLE_SET_READERS[kind](path)
         return source.train
-    table_readers = {"delimited": delimited, "json": json_files, "parquet": parquet}
+    table_readers = {"delimited": delimited, "excel": excel, "json": json_files, "parquet": parquet}
     return table_readers[kind].read(path, hints)

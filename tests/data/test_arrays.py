@@ -190,10 +190,12 @@ def test_leaf_images_and_text(tmp_path):
     assert ("".join(x), "".join(y)) == ("to be " * 13 + "or", "o be " + "to be " * 12 + "or!")
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"num_samples": [3]}, "says 3, and there are 2"), ({"users": ["b"]}, "disagree about")],
-)
-def test_leaf_that_contradicts_itself_is_refused(changes, message, tmp_path):
-    with pytest.raises(UsageError, match=message):
-        load(leaf(tmp_path / "a.json", {"a": ([[1], [2]], [0, 1])}, **changes))
+def test_leaf_that_disagrees_about_its_users_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="disagree about"):
+        load(leaf(tmp_path / "a.json", {"a": ([[1], [2]], [0, 1])}, users=["b"]))
+
+
+def test_leaf_with_wrong_counts_is_read_with_a_warning(tmp_path, warnings_logged):
+    data = load(leaf(tmp_path / "a.json", {"a": ([[1], [2]], [0, 1])}, num_samples=[81]))
+    assert data.train[0].load()[1].tolist() == [0, 1]
+    assert "says 81, and there are 2" in warnings_logged()

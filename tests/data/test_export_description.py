@@ -44,6 +44,12 @@ CASES = {
     "positive labels": ("csv", GRADES, {"positive_labels": "mild,severe"}),
     "positive above": ("csv", AMOUNTS, {"positive_above": 1050}),
     "regression": ("csv", AMOUNTS, TABLE_FLAGS),
+    "one id": ("csv", {"ward": TABLE["ward"], "label": CLASSES}, {"embedding_columns": "ward"}),
+    "ids": ("csv", GRADES, {"embedding_columns": "ward,pain", "class_weight": "balanced"}),
+    "label columns": ("csv", {**AMOUNTS, "ill": ["yes", "no"] * 6}, {"label_column": "ill,label"}),
+    "weights": ("npz", {**NUMBERS, "y": CLASSES, "sample_weight": CLASSES + 1}, {}),
+    "infinity": ("csv", {"a": ["1", "Infinity", "3"] * 4, "y": CLASSES}, {"missing_values": "inf"}),
+    "tokens": ("csv", {"text": TEXTS, "label": CLASSES}, {"preprocessing": "tokens", **SHORT}),
     "table autoencoder": ("csv", TABLE, {"preprocessing": "reconstruction"}),
     "pixels": ("npz", {"x": PIXELS[..., 0], "y": CLASSES}, {}),
     "raw": ("npz", {"x": PIXELS, "y": CLASSES}, {"preprocessing": "raw"}),
@@ -104,7 +110,11 @@ def write_case(name, folder):
 def targets(encoding, data):
     """Follows the manual's table of labels."""
     label, outputs = encoding["label"], encoding["outputs"]
-    values = data[label["column"]]
+    if label["rule"] == "columns":
+        columns = [[c["words"].get(v, v) for v in data[c["name"]]] for c in label["columns"]]
+        values = np.array(columns, float).T
+    else:
+        values = data[label["column"]]
     if label["rule"] == "classes":
         return [label["classes"][exported.key_of(value, encoding)] for value in values]
     if label["rule"] == "tags":

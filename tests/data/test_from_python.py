@@ -9,7 +9,7 @@ import pytest
 from fedtrain.core.errors import UsageError
 from fedtrain.data.conversion import as_client
 from fedtrain.data.loading import federated_data
-from tests.data.writers import HEADER, PATIENTS, contents, load, load_patients, write
+from tests.data.writers import HEADER, PATIENTS, contents, load, load_patients, write, write_image
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2)
 Y = np.array([0, 1, 1, 0, 1, 0])
@@ -94,3 +94,25 @@ def test_a_batched_dataset_is_a_client_as_it_is(tensorflow):
 def test_what_cannot_be_read_is_explained(data, message):
     with pytest.raises(UsageError, match=message):
         load(data)
+
+
+def test_the_advice_for_an_unseeded_shuffle_works(tensorflow, tmp_path, warnings_logged, caplog):
+    import keras
+
+    for row in range(6):
+        write_image(tmp_path / f"{row % 2}/{row}.png", np.full((2, 2), row, np.uint8))
+
+    def images(seed):
+        return keras.utils.image_dataset_from_directory(tmp_path, image_size=(2, 2), seed=seed)
+
+    def slices(seed):
+        return tensorflow.data.Dataset.from_tensor_slices((X, Y)).shuffle(6, seed).batch(2)
+
+    tensorflow.random.set_seed(None)
+    np.random.seed(0)  # Keras draws its seed from here.
+    for make in (images, slices):
+        assert load(make(0)).fingerprint == load(make(0)).fingerprint
+        assert not warnings_logged()
+        load(make(None))
+        assert "seed=0" in warnings_logged()
+        caplog.clear()

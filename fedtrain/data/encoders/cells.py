@@ -24,6 +24,7 @@ MISSING_NUMBER = MISSING | {"none", "nil", "missing", "-", "--", "."}
 _FULL_STOP = re.compile(r"(?<=[^\W\d])\.$")  # A full stop that ends a word, as in `normal.`
 TRUE = frozenset(("true", "yes", "t", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"))
 FALSE = frozenset(("false", "no", "f", "n", "0", "falsch", "nein", "faux", "non", "falso"))
+_INFINITIES = ({"inf", "+inf", "infinity", "+infinity"}, {"-inf", "-infinity"})
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}e\+\d\d")
 _SPREADSHEET_ERROR = re.compile(r"#(div/0!|value!|ref!|name\?|num!|null!|#+)")
 
@@ -54,6 +55,14 @@ def missing_codes(records: Records, column: str, declared: Sequence[str]) -> lis
         if not name or records.require(name, "--missing_values") == column:
             codes.append(fold(code))
     return codes
+
+
+def with_infinities(missing: Sequence[str]) -> list[str]:
+    """Returns the codes, with every spelling of an infinity that is among them."""
+    return [
+        *missing,
+        *(code for same in _INFINITIES if same & set(missing) for code in sorted(same)),
+    ]
 
 
 def truth(key: str) -> bool | None:
@@ -123,8 +132,9 @@ def with_client_ids(records: Records, column: str | None) -> Records:
             records.name,
             listing(merged),
         )
-    unpadded = collections.Counter(key.lstrip("0") for key in clients.keys if key.isdigit())
-    twins = [key for key in clients.keys if key.isdigit() and unpadded[key.lstrip("0")] > 1]
+    bare = [key.lstrip("0") if key.isdigit() else _FULL_STOP.sub("", key) for key in clients.keys]
+    counts = collections.Counter(bare)
+    twins = [name for name, key in zip(clients.names, bare, strict=True) if counts[key] > 1]
     if twins:
         _log.warning("%s: the ids %s count as different clients.", records.name, listing(twins))
     return dataclasses.replace(records, clients=np.array(clients.names, object)[clients.codes])
@@ -135,6 +145,8 @@ def numbers_in(
 ) -> Numbers:
     """Reads a column as numbers. With `booleans`, yes is 1 and no is 0."""
     values = records.numbers_in(column)
+    missing = with_infinities(missing)
+    values[np.isin(values, [float(code) for code in ("inf", "-inf") if code in missing])] = np.nan
     unread = np.isinf(values)
     rest = np.flatnonzero(np.isnan(values))
     distinct, codes = factorize(records.columns[column][rest])
@@ -144,6 +156,8 @@ def numbers_in(
     values[rest] = truths[codes]
     unread[rest] = (is_text & np.isnan(truths))[codes]
     declared = [read_cell(code)[0] for code in missing]
+    if records.columns[column].dtype == np.float32:  # It holds -99.9 only roughly.
+        declared += [float(np.float32(code)) for code in declared if abs(code) < 1e38]
     values[unread | np.isin(values, declared)] = np.nan
     return Numbers(values, np.flatnonzero(unread))
 

@@ -32,8 +32,17 @@ class Labels:
     mean: float = 0.0
     deviation: float = 1.0
 
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """Each column that the labels are read from, with its codes for a missing value."""
+        return {self.column: self.missing}
+
+    def values(self, records: Records) -> np.ndarray:
+        """Returns the labels as numbers, unscaled."""
+        return self.numbers(records, records.require(self.column, "--label_column"))
+
     def standardized(self, train: Records) -> "Labels":
-        values = self.numbers(train, train.require(self.column, "--label_column"))
+        values = self.values(train)
         mean, deviation = float(values.mean()), float(values.std()) or 1.0
         _log.info("The label is standardised: an error of 1 is %.6g of %r.", deviation, self.column)
         return dataclasses.replace(self, mean=mean, deviation=deviation)

@@ -1,8 +1,7 @@
-"""A table's columns as one vector: numbers standardised, and categories one-hot."""
+"""A table's columns as inputs: numbers standardised, categories one-hot, and ids numbered."""
 
 import dataclasses
 import logging
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,77 +9,27 @@ import numpy as np
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
+from fedtrain.data.clients import Features
 from fedtrain.data.encoders import cells
+from fedtrain.data.encoders.columns import (
+    Column,
+    advise_on_ids,
+    fit_categories,
+    fit_column,
+    is_identifier,
+)
+from fedtrain.data.encoders.ids import IdColumn
+from fedtrain.data.encoders.one_hot import FEATURES, OneHot
 from fedtrain.data.names import listing
-from fedtrain.data.records import Records, as_text, factorize
+from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
 
 _log = logging.getLogger(__name__)
-
-_UNNAMED = re.compile(r"Unnamed: \d+|__index_level_\d+__")
-_IDENTIFIER = re.compile(r"(?i:id|index|uuid|.*[ _.-]id|id[ _.-].*)|.*[a-z]I[Dd]")
-_DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?[ -][a-z]{3,9}[ -]\d{2,4}"
-    r"|[a-z]{3,9}\.? \d\d?, \d{4})([ t].*)?"
-)
-_MEASUREMENT = re.compile(r"[-+]?\d[\d.,]* ?[^\W\d][\w/.]*|[-+]?\d[\d.,]* ?°[cf]?")
-_FEW_CATEGORIES = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """One input column. If training rows have blanks in it, one more input marks them."""
-
-    name: str
-    kind: str  # number or category
-    missing: list[str]
-    marks_blanks: bool
-    mean: float = 0.0
-    deviation: float = 1.0
-    is_boolean: bool = False
-    categories: list[str] = dataclasses.field(default_factory=list)
-
-    @property
-    def width(self) -> int:
-        return (1 if self.kind == "number" else len(self.categories)) + self.marks_blanks
-
-    def encode_into(self, out: np.ndarray, records: Records) -> None:
-        column = records.require(self.name, "the model")
-        if self.kind == "number":
-            values, unread = cells.numbers_in(records, column, self.missing, self.is_boolean)
-            if len(unread):
-                cells.refuse_number(records, column, unread)
-            blank = np.isnan(values)
-            scaled = np.where(blank, 0, (values - self.mean) / self.deviation)
-            _refuse_huge(records, column, scaled)
-            out[:, 0] = scaled
-        else:
-            found = cells.categories_in(records, column, self.missing)
-            blank = found.codes < 0
-            positions = self._positions(found, records, column)
-            rows = np.flatnonzero(positions >= 0)
-            out[rows, positions[rows]] = 1
-        if self.marks_blanks:
-            out[:, -1] = blank
-
-    def _positions(self, found: cells.Categories, records: Records, column: str) -> np.ndarray:
-        known = {key: position for position, key in enumerate(self.categories)}
-        unseen = [code for code, key in enumerate(found.keys) if key not in known]
-        if unseen:
-            _log.warning(
-                "%s: no training row has %s. The model gets none of this column's categories "
-                "for %d such row(s).",
-                records.where(found.first_row(unseen[0]), column),
-                listing(found.names[code] for code in unseen),
-                np.isin(found.codes, unseen).sum(),
-            )
-        return np.array([*(known.get(key, -1) for key in found.keys), -1])[found.codes]
 
 
 @dataclasses.dataclass(frozen=True)
 class TableInputs:
     fitted: list[dict[str, Any]]  # The fields of each Column.
-    dtype = "float32"
 
     @classmethod
     def fit(
@@ -89,16 +38,20 @@ class TableInputs:
         categorical = {
             train.require(name, "--categorical_columns") for name in settings.categorical_columns
         }
-        columns = []
+        embedded = _embedded(train, settings, categorical)
+        columns, ids = [], []
         for name in train.columns:
             missing = cells.missing_codes(train, name, settings.missing_values)
-            if name in not_inputs:
+            if name in embedded:  # Even the client's column: a recommender embeds its users.
+                ids.append(IdColumn.fit(train, embedded[name], missing))
+            elif name in not_inputs:
                 continue
-            if name in categorical:
-                columns.append(_fit_categories(train, name, missing, is_declared=True))
-            elif not _is_identifier(train, name):
-                columns.append(_fit_column(train, name, missing))
-        if not any(column.width > column.marks_blanks for column in columns):
+            elif name in categorical:
+                columns.append(fit_categories(train, name, missing, is_declared=True))
+            elif not is_identifier(train, name):
+                columns.append(fit_column(train, name, missing))
+                advise_on_ids(train, columns[-1])
+        if not ids and not any(column.width > column.marks_blanks for column in columns):
             raise UsageError(
                 f"{train.name} has no input column left beside the label and the client. "
                 f"Its columns are {listing(train.columns)}; check --drop_columns."
@@ -107,139 +60,104 @@ class TableInputs:
             kind: listing((c.name for c in columns if c.kind == kind), 12) or "none"
             for kind in ("number", "category")
         }
-        _log.info("Numbers: %s. Categories: %s.", by_kind["number"], by_kind["category"])
-        return cls([dataclasses.asdict(column) for column in columns])
+        if columns:
+            _log.info("Numbers: %s. Categories: %s.", by_kind["number"], by_kind["category"])
+        fitted = [dataclasses.asdict(column) for column in columns]
+        return TableWithIds(fitted, list(map(dataclasses.asdict, ids))) if ids else cls(fitted)
 
     @property
     def columns(self) -> list[str]:
         return [fields["name"] for fields in self.fitted]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(Column(**fields).width for fields in self.fitted),)
+    def shape(self) -> Any:
+        return (self.one_hot.width,)
 
-    def encode(self, records: Records) -> np.ndarray:
+    @property
+    def dtype(self) -> Any:
+        return "float32"
+
+    @property
+    def one_hot(self) -> OneHot:
+        return OneHot([count for fields in self.fitted for count in Column(**fields).counts])
+
+    def encode(self, records: Records) -> Features:
+        return self.one_hot.apply(self.compact(records))
+
+    def check_client(self, client_id: str, num_rows: int) -> None:
+        """Refuses a training client whose one-hot rows would be out of all proportion."""
+        one_hot = self.one_hot
+        size = 4 * num_rows * one_hot.width
+        if size > limits.MAX_ONE_HOT_BYTES and one_hot.width > 32 * len(one_hot.counts):
+            widest = max((Column(**fields) for fields in self.fitted), key=lambda c: c.width)
+            raise UsageError(
+                f"The column {widest.name!r} has {len(widest.categories):,} categories, so the "
+                f"{num_rows:,} rows of client {client_id!r} would take {limits.in_units(size)}; "
+                f"the limit is {limits.in_units(limits.MAX_ONE_HOT_BYTES)}. Add it to "
+                "--embedding_columns, for a model with an Embedding, or to --drop_columns."
+            )
+
+    def compact(self, records: Records) -> Features:
+        """Returns the inputs with each category as one number, for `one_hot` to expand."""
         if records.kind != "table":
             raise UsageError(
                 f"{records.name} is not a table, and the model was trained on one. "
                 f"Give a table with the columns {listing(self.columns)}."
             )
-        size = 4 * len(records) * self.shape[0]
-        if size > limits.MAX_MEMORY_BYTES:
-            raise UsageError(
-                f"{records.name} would take {limits.in_units(size)} as {self.shape[0]:,} inputs a "
-                f"row; the limit is {limits.in_units(limits.MAX_MEMORY_BYTES)}. "
-                "Add the columns with most categories to --drop_columns."
-            )
-        x = np.zeros((len(records), *self.shape), np.float32, order="F")
+        x = np.zeros((len(records), len(self.one_hot.counts)), np.float32, order="F")
         start = 0
         for column in (Column(**fields) for fields in self.fitted):
-            column.encode_into(x[:, start : start + column.width], records)
-            start += column.width
+            column.encode_into(x[:, start : start + len(column.counts)], records)
+            start += len(column.counts)
         return np.ascontiguousarray(x)
 
 
-def _is_identifier(train: Records, name: str) -> bool:
-    """Whether a column only numbers or names the rows, in which case it warns.
+@dataclasses.dataclass(frozen=True)
+class TableWithIds(TableInputs):
+    """Each column of ids is an input of its own, and the other columns make one more."""
 
-    Such a column must not be an input: in a sorted file, the row number gives the label away.
-    """
-    if _UNNAMED.fullmatch(name):
-        reason = "has no name"
-    elif _IDENTIFIER.fullmatch(name) and len(factorize(train.columns[name])[0]) == len(train):
-        reason = "identifies each row"
-    else:
-        return False
-    _log.warning("%s: the column %r %s, so it is not an input.", train.name, name, reason)
-    return True
+    ids: list[dict[str, Any]]  # The fields of each IdColumn.
 
+    @property
+    def vocabulary_sizes(self) -> dict[str, int]:
+        return {fields["name"]: len(fields["ids"]) for fields in self.ids}
 
-def _fit_column(train: Records, name: str, missing: list[str]) -> Column:
-    values, unread = cells.numbers_in(train, name, missing)
-    if len(unread):
-        cells.refuse_unclear_cells(train, name, unread)
-        if cells.is_boolean(cells.categories_in(train, name, missing).keys):
-            values, unread = cells.numbers_in(train, name, missing, booleans=True)
-        elif len(unread) > np.count_nonzero(~np.isnan(values)) and not _is_spread(values):
-            return _fit_categories(train, name, missing, is_declared=False)
-        else:
-            fix = f" If the column holds categories, add {name!r} to --categorical_columns."
-            cells.refuse_number(train, name, unread, fix)
-    present = values[~np.isnan(values)]
-    if not len(present):
-        _log.warning("%s: the column %r is blank in every training row.", train.name, name)
-        return Column(name, "category", missing, marks_blanks=False)
-    _refuse_huge(train, name, values)
-    _warn_of_codes(train, name)
-    is_constant = present.min() == present.max()
-    return Column(
-        name,
-        "number",
-        missing,
-        marks_blanks=len(present) < len(values),
-        mean=float(present.mean()),
-        deviation=1.0 if is_constant else float(present.std()),
-        is_boolean=bool(np.isin(present, (0, 1)).all()),
-    )
+    @property
+    def columns(self) -> list[str]:
+        return [*self.vocabulary_sizes, *super().columns]
+
+    @property
+    def shape(self) -> Any:
+        return self._one_or_by_name([(1,)] * len(self.ids), super().shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._one_or_by_name(["int32"] * len(self.ids), "float32")
+
+    def compact(self, records: Records) -> Features:
+        features = super().compact(records)
+        return self._one_or_by_name([IdColumn(**f).encode(records) for f in self.ids], features)
+
+    def _one_or_by_name(self, of_ids: list[Any], of_features: Any) -> Any:
+        by_name = dict(zip(self.vocabulary_sizes, of_ids, strict=True))
+        by_name |= {FEATURES: of_features} if self.fitted else {}
+        return by_name if len(by_name) > 1 else of_ids[0]
 
 
-def _refuse_huge(records: Records, column: str, values: np.ndarray) -> None:
-    fix = "Correct it, or, if it stands for a missing value, add it to --missing_values."
-    records.refuse(column, abs(values) > np.finfo(np.float32).max, "is too large", fix)
-
-
-def _is_spread(values: np.ndarray) -> bool:
-    """Whether a column has enough different numbers to be a measurement.
-
-    It then stays one even if most of its cells are words, such as `not done`.
-    """
-    return len(np.unique(values[~np.isnan(values)])) > _FEW_CATEGORIES
-
-
-def _warn_of_codes(train: Records, name: str) -> None:
-    """Warns of numbers with leading zeros, which are likelier to be codes than amounts."""
-    if name not in train.numbers:
-        return
-    for row, cell in enumerate(map(as_text, train.columns[name][:1000])):
-        if len(cell) > 1 and cell[0] == "0" and cell.isdigit():
-            _log.warning(
-                "%s: %r is read as a number. If it is a code, add the column to "
-                "--categorical_columns or --drop_columns.",
-                train.where(row, name),
-                cell,
+def _embedded(train: Records, settings: DataSettings, categorical: set[str]) -> dict[str, str]:
+    """Returns each column of ids with its name in the flag, which is the one that a model knows."""
+    embedded = {
+        train.require(name, "--embedding_columns"): name for name in settings.embedding_columns
+    }
+    dropped = {train.require(name, "--drop_columns") for name in settings.drop_columns}
+    for flag, others in (("categorical", categorical), ("drop", dropped)):
+        if both := sorted(embedded.keys() & others):
+            raise UsageError(
+                f"--embedding_columns and --{flag}_columns both name {listing(both)}. Choose one."
             )
-            return
-
-
-def _fit_categories(train: Records, name: str, missing: list[str], is_declared: bool) -> Column:
-    found = cells.categories_in(train, name, missing)
-    count = len(found.keys)
-    if count > limits.MAX_CATEGORIES:
+    if FEATURES in embedded.values():
         raise UsageError(
-            f"{train.name}: the column {name!r} has {count:,} categories; the limit is "
-            f"{limits.MAX_CATEGORIES:,}. Add it to --drop_columns, or group its values."
+            f"{train.name}: a column of ids cannot be called {FEATURES!r}, which is the name of "
+            "the input that the other columns make. Rename it."
         )
-    if not is_declared and (problem := _unlike_categories(found)):
-        raise UsageError(
-            f"{train.where(found.first_row(0), name)}: the column holds {problem}, such as "
-            f"{listing(found.names[:1])}. Turn it into plain numbers, or add {name!r} to "
-            "--drop_columns, or to --categorical_columns to make each value a category."
-        )
-    return Column(name, "category", missing, bool((found.codes < 0).any()), categories=found.keys)
-
-
-def _unlike_categories(found: cells.Categories) -> str | None:
-    """Returns what a column of text seems to hold, if that is not categories."""
-
-    def most_match(pattern: re.Pattern[str]) -> bool:
-        return 2 * sum(bool(pattern.fullmatch(key)) for key in found.keys) > len(found.keys)
-
-    if most_match(_DATE):
-        return "dates"
-    if len(found.keys) <= _FEW_CATEGORIES:
-        return None
-    if most_match(_MEASUREMENT):
-        return "numbers with units"
-    if 2 * len(found.keys) > np.count_nonzero(found.codes >= 0):
-        return "names or free text (see --text_column), different in most rows"
-    return None
+    return embedded

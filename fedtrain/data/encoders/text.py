@@ -25,6 +25,7 @@ USUAL_NAMES = ("text", "snippets", "tokens", "windows")
 _SHAKESPEARE_ALPHABET = (
     "dhlptx@DHLPTX $(,048cgkoswCGKOSW[_#'/37;?bfjnrvzBFJNRVZ\"&*.26:\naeimquyAEIMQUY]!%)-159\r"
 )
+_MOST_LABELLED_WORDS = 256
 WORD = re.compile(r"\w+(?:'\w+)*|[^\w\s]")
 
 
@@ -116,18 +117,45 @@ class Words(Tokens):
         cls, train: Records, column: str, settings: DataSettings, known: Sequence[str]
     ) -> "Words":
         texts, length = _words(train, [column]), settings.sequence_length or 20
-        cut = sum(max(len(text) - length, 0) for text in texts) / max(sum(map(len, texts)), 1)
-        if cut > 0.1 and not known:
-            _log.warning(
-                "Only the first %d words of each text are used, which leaves out %.0f%% of the "
-                "words. Raise --sequence_length, or put each sentence on its own line.",
-                length,
-                100 * cut,
-            )
+        if not known:
+            advice = "Raise --sequence_length, or put each sentence on its own line."
+            _warn_of_cut_words(texts, length, advice)
         return cls([column], _vocabulary(texts, known, settings.vocabulary_size), length)
 
     def _split(self, records: Records) -> Sequence[Sequence[str]]:
         return self._words(records)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledWords(_Text):
+    """A text with a label of its own, as one row of word ids. It has no begin or end token."""
+
+    length: int
+    dtype = "int32"
+
+    @classmethod
+    def fit(
+        cls, train: Records, column: str, settings: DataSettings, known: Sequence[str]
+    ) -> "LabelledWords":
+        texts = _words(train, [column])
+        vocabulary = _vocabulary(texts, known, settings.vocabulary_size)
+        length = settings.sequence_length or min(max(1, *map(len, texts)), _MOST_LABELLED_WORDS)
+        _warn_of_cut_words(texts, length, "Raise --sequence_length.")
+        return cls([column], vocabulary, length)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    @property
+    def vocabulary_sizes(self) -> dict[str, int]:
+        return {self.columns[0]: len(self.vocabulary) + 2}
+
+    def encode(self, records: Records) -> np.ndarray:
+        ids, unknown = np.zeros((len(records), self.length), np.int32), len(self.vocabulary) + 1
+        for row, words in zip(ids, self._words(records), strict=True):
+            row[: len(words)] = [self._ids.get(word, unknown) for word in words[: self.length]]
+        return ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +204,10 @@ class Tags:
         return cls(column, _vocabulary(_tags(train, column), known, size))
 
     @property
+    def columns(self) -> dict[str, list[str]]:
+        return {self.column: []}
+
+    @property
     def num_outputs(self) -> int:
         return len(self.names)
 
@@ -183,6 +215,16 @@ class Tags:
         ids = {name: index for index, name in enumerate(self.names, 1)}
         tags = _tags(records, records.require(self.column, "--label_column"))
         return np.minimum(_count(tags, ids), 1)
+
+
+def _warn_of_cut_words(texts: Sequence[list[str]], length: int, advice: str) -> None:
+    cut = sum(max(len(text) - length, 0) for text in texts) / max(sum(map(len, texts)), 1)
+    if cut > 0.1:
+        _log.warning(
+            "Only the first %d words of each text are used, which leaves out %.0f%% of the "
+            "words. %s",
+            *(length, 100 * cut, advice),
+        )
 
 
 def _column(records: Records, name: str) -> str:

@@ -1,13 +1,9 @@
-"""CSV, TSV and .txt files, as programs and spreadsheets save them.
-
-Messages number the rows as a spreadsheet would, so that the user can find them.
-"""
+"""Delimited tables under any name, as programs and spreadsheets save them, and .txt files."""
 
 import collections
 import csv
 import io
 import itertools
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,20 +13,15 @@ import numpy as np
 
 from fedtrain.core import caller
 from fedtrain.core.errors import UsageError
-from fedtrain.data import limits
-from fedtrain.data.names import column_key, fold, listing
+from fedtrain.data import layout, limits
+from fedtrain.data.names import column_key
 from fedtrain.data.readers.files import read_text
-from fedtrain.data.readers.headers import Row, filled_cells, find_header
-from fedtrain.data.readers.tables import TableHints, clean_cell, table_records
+from fedtrain.data.readers.headers import NoHeaderError, Row, count_numbers, filled_cells
+from fedtrain.data.readers.rows import DELIMITERS, SAMPLE_ROWS, read_rows
+from fedtrain.data.readers.tables import TableHints
 from fedtrain.data.records import Records, objects
 
-_log = logging.getLogger(__name__)
-
-# In order of preference. The comma is last, since it is the likeliest to be part of a cell.
-_DELIMITERS = "\t;|,"
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
-_SAMPLE_ROWS = 200
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?|average:?|mean:?")
 
 
 def read(path: Path, hints: TableHints) -> Records:
@@ -41,11 +32,24 @@ def read(path: Path, hints: TableHints) -> Records:
 def read_txt(path: Path, hints: TableHints) -> Records:
     """Reads a .txt file as one snippet for each line that is not blank, unless it is a table."""
     text = read_text(path, hints.encoding)
-    if _names_columns(text, hints):  # Excel saves tab-separated tables as .txt.
+    if hints.is_headerless or _names_columns(text, hints):
         return _read_table(path, text, hints)
+    if not hints.wants_prose and _is_delimited(text):
+        try:
+            return _read_table(path, text, hints)
+        except NoHeaderError as error:
+            raise UsageError(f"{error} If it is prose, pass --preprocessing=characters.") from None
     lines = [line.strip() for line in text.split("\n")]
     rows = np.flatnonzero([bool(line) for line in lines])
     return Records("arrays", str(path), {"text": objects(lines)[rows]}, rows=rows + 1)
+
+
+def read_unknown(path: Path, hints: TableHints) -> Records:
+    """Reads a file whose name tells nothing, provided that it holds a table."""
+    text = read_text(path, hints.encoding)
+    if hints.is_headerless or _names_columns(text, hints) or _is_delimited(text):
+        return _read_table(path, text, hints)
+    raise layout.unknown_format(path)
 
 
 def _read_table(path: Path, text: str, hints: TableHints) -> Records:
@@ -54,12 +58,12 @@ def _read_table(path: Path, text: str, hints: TableHints) -> Records:
     else:
         delimiter = _find_delimiter(text)
     try:
-        body = _read_body(path, _rows(path, text, delimiter, strict=True), hints)
+        body = read_rows(path, _rows(path, text, delimiter, strict=True), hints)
     except csv.Error:  # The fault may be as harmless as a space after a closing quote.
-        body = _read_body(path, _rows(path, text, delimiter, strict=False), hints)
+        body = read_rows(path, _rows(path, text, delimiter, strict=False), hints)
     del text  # Frees a large file's text before its columns are built.
-    rows = np.array(body.row_numbers, np.intp)
-    return table_records(str(path), body.header, body.columns(), hints, rows, delimiter)
+    # Programs that separate cells by spaces write decimal points.
+    return body.records(hints, None if delimiter == " " else delimiter)
 
 
 def _find_delimiter(text: str) -> str:
@@ -69,7 +73,39 @@ def _find_delimiter(text: str) -> str:
         widths = collections.Counter(len(row) for row in _sample(text, delimiter) if len(row) > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
-    return max(_DELIMITERS, key=score)
+    best = max(DELIMITERS, key=score)
+    return " " if not score(best)[0] and _has_spaced_numbers(text) else best
+
+
+def _has_spaced_numbers(text: str) -> bool:
+    """Whether spaces separate cells. They do so in prose too, so most cells must have a digit."""
+    rows = _usual_rows(text, " ")
+    cells = [cell for row in rows[1:] for cell in row if cell]
+    return 3 * sum(any(map(str.isdigit, cell)) for cell in cells) > 2 * len(cells)
+
+
+def _usual_rows(text: str, delimiter: str) -> list[Row]:
+    """Returns the first rows of the commonest width, if they are most rows and have two cells."""
+    rows = [row for row in _sample(text, delimiter) if filled_cells(row) and row[0][:1] != "#"]
+    widths = collections.Counter(map(len, rows))
+    usual = [row for row in rows if 3 * widths[len(row)] > 2 * len(rows)]
+    return usual if 2 * sum(len(filled_cells(row)) > 1 for row in usual) > len(usual) else []
+
+
+def _is_delimited(text: str) -> bool:
+    """Whether text is a table. Lines of verse may have a comma each, so width is not enough."""
+    delimiter = _find_delimiter(text)
+    rows = _usual_rows(text, delimiter)
+    if len(rows) < 2:
+        return False
+    columns = [list(column) for column in zip(*rows[1:], strict=True)]
+    if delimiter in "\t " or any(2 * count_numbers(column) > len(column) for column in columns):
+        return True
+    # In prose, a space follows the punctuation, and several words stand between.
+    start = text[:10_000]
+    is_tight = 2 * start.count(delimiter + " ") < start.count(delimiter)
+    is_terse = len(columns) > 2 and not any(" " in cell.strip() for row in rows for cell in row)
+    return len(rows) > 2 and (is_tight or is_terse)
 
 
 def _names_columns(text: str, hints: TableHints) -> bool:
@@ -79,129 +115,6 @@ def _names_columns(text: str, hints: TableHints) -> bool:
     widths = collections.Counter(map(len, rows))
     full = [row for row in rows if len(row) > 1 and 2 * widths[len(row)] > len(rows)]
     return any(not wanted.isdisjoint(map(column_key, row)) for row in full)
-
-
-class _Body:
-    """Gathers the rows under a header into columns, leaving out notes and totals.
-
-    Equal cells of a column share one string, which saves much memory in a large table.
-    """
-
-    def __init__(self, path: Path, header: Row) -> None:
-        self.header = header
-        self.row_numbers: list[int] = []
-        self._path = path
-        self._keys = [column_key(title) for title in header]
-        self._last_title = header[-1].lower()
-        self._cells: list[list[str]] = [[] for _ in header]
-        self._pending: list[Row] = []
-        self._notes: list[int] = []
-        self._short: list[tuple[int, int]] = []
-        self._has_blank_end = False
-
-    def add(self, number: int, row: Row) -> None:
-        width = len(self.header)
-        if len(row) != width or not row[-1].strip():
-            if not self._mend(number, row):
-                return
-        elif row[-1].strip().lower() == self._last_title and self._is_header(row):
-            return
-        self.row_numbers.append(number)
-        self._pending.append(row)
-        if len(self._pending) * width > 1_000_000:
-            self._flush()
-
-    def finish(self) -> None:
-        self._flush()
-        # Some programs leave out the blank cells at the end of a row, but then they do so in every
-        # such row. A lone short row, or one among rows that keep their blanks, is an error.
-        if self._short and (self._has_blank_end or len(self._short) == 1):
-            raise self._wrong_width(*self._short[0])
-        if self._short:
-            rows = listing(number for number, _ in self._short).replace("'", "")
-            _log.warning(
-                "%s: rows %s end early; their last cells count as blank.", self._path, rows
-            )
-        if self._ends_with_total():
-            self._notes.append(self.row_numbers.pop())
-            for cells in self._cells:
-                cells.pop()
-        if self._notes:
-            rows = listing(self._notes).replace("'", "")
-            _log.warning("%s: left out notes or totals in row(s) %s.", self._path, rows)
-
-    def columns(self) -> list[np.ndarray]:
-        return [objects(cells) for cells in self._cells]
-
-    def _mend(self, number: int, row: Row) -> bool:
-        """Pads or trims a row to the header's width. Returns False for a row to leave out."""
-        width, filled = len(self.header), filled_cells(row)
-        if not filled or self._is_header(row):
-            return False
-        is_remark = filled == [0] and (len(row) == 1 or (width > 2 and " " in row[0].strip()))
-        if width > 1 and (is_remark or (row[0].startswith("#") and len(row) != width)):
-            if self._has_other_delimiter(row[0]):
-                raise UsageError(
-                    f"{self._path}, row {number}: all values are in one cell. Separate them as "
-                    "the header's are, with no quotes around the row."
-                )
-            self._notes.append(number)
-            return False
-        if filled[-1] >= width:
-            raise self._wrong_width(number, len(row))
-        if len(row) < width:
-            self._short.append((number, len(row)))
-        elif not row[width - 1].strip():
-            self._has_blank_end = True
-        row[:] = row[:width] + [""] * (width - len(row))
-        return True
-
-    def _has_other_delimiter(self, cell: str) -> bool:
-        """Whether a cell looks like a whole row. A comma with a space after it is just prose."""
-        counts = (len(re.findall(rf"\{mark}(?! )", cell)) for mark in _DELIMITERS)
-        return not cell.startswith("#") and max(counts) >= len(self.header) - 1
-
-    def _is_header(self, row: Row) -> bool:
-        cells = zip(self._keys, row, strict=False)
-        return len(row) >= len(self._keys) and all(key == column_key(cell) for key, cell in cells)
-
-    def _ends_with_total(self) -> bool:
-        column = next((cells for cells in self._cells if cells and cells[-1].strip()), None)
-        return bool(column and _TOTAL.fullmatch(fold(column[-1])) and column.count(column[-1]) == 1)
-
-    def _flush(self) -> None:
-        for cells, column in zip(self._cells, zip(*self._pending, strict=True), strict=False):
-            shared: dict[str, str] = {}
-            cells.extend(map(shared.setdefault, column, column))
-        self._pending.clear()
-
-    def _wrong_width(self, number: int, count: int) -> UsageError:
-        width = len(self.header)
-        if count < width:
-            fix = f"Add the missing cells, up to column {self.header[-1]!r}."
-        else:
-            fix = "Put quotes around a cell that holds the delimiter, or name every column."
-        return UsageError(
-            f"{self._path}, row {number}: there are {count} cells; the header has {width}. {fix}"
-        )
-
-
-def _read_body(path: Path, rows: Iterator[tuple[int, Row]], hints: TableHints) -> _Body:
-    top = list(itertools.islice((item for item in rows if filled_cells(item[1])), _SAMPLE_ROWS))
-    if not top:
-        raise UsageError(f"{path} is empty. Check that it was saved or copied in full.")
-    position = find_header(path, top, hints)
-    header = [clean_cell(title) for title in top[position][1]]
-    header[0] = header[0].removeprefix("# ")  # As np.savetxt writes it.
-    # A delimiter at the end of the header alone adds no column.
-    longest = max((len(row) for _, row in top[position + 1 :]), default=0)
-    while len(header) > max(longest, 1) and not header[-1]:
-        header.pop()
-    body = _Body(path, header)
-    for number, row in itertools.chain(top[position + 1 :], rows):
-        body.add(number, row)
-    body.finish()
-    return body
 
 
 def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, Row]]:
@@ -246,4 +159,4 @@ def _lines(text: str) -> Iterator[str]:
 
 def _sample(text: str, delimiter: str) -> list[Row]:
     reader = _reader(text[: 4 << 20], delimiter, strict=False)
-    return list(itertools.islice(filter(None, reader), _SAMPLE_ROWS))
+    return list(itertools.islice(filter(None, reader), SAMPLE_ROWS))

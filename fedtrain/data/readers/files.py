@@ -81,10 +81,11 @@ def read_bytes(path: Path, ceiling: int) -> bytes:
     return b"".join(chunks)
 
 
-def read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None, keeps_marks: bool = False) -> str:
     """Returns a file's text, with `\\n` for every kind of line end.
 
-    `encoding` is the value of --encoding. Without one, the encoding is guessed.
+    `encoding` is the value of --encoding. Without one, the encoding is guessed. With
+    `keeps_marks`, a U+FEFF after the start is part of the text.
     """
     # Some old programs pad a file with zeros, or end it with Ctrl-Z.
     text = _decode(read_bytes(path, limits.MAX_TEXT_BYTES), path, encoding).rstrip("\0\x1a")
@@ -94,6 +95,8 @@ def read_text(path: Path, encoding: str | None) -> str:
             f"{path}, row {line}: this is not text. Save the file again as UTF-8, or, if it is "
             "UTF-16, pass --encoding=utf-16-le or --encoding=utf-16-be."
         )
+    if keeps_marks:
+        return _with_plain_line_ends(text).removeprefix("\ufeff")
     # Where files were joined end to end, their byte-order marks turn up in the middle.
     return _with_plain_line_ends(text).replace("\ufeff", "")
 

@@ -5,18 +5,25 @@ An object is recognised by its attributes, so that its library need not be impor
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data.conversion import elements_of
+from fedtrain.data.encoders.weights import BESIDE_A_FRAME
 from fedtrain.data.fingerprints import digest_records
-from fedtrain.data.readers.tables import TableHints, check_names, typed_records
+from fedtrain.data.readers import tf_data
+from fedtrain.data.readers.tables import TableHints, check_width, typed_records
 from fedtrain.data.readers.tff_features import client_records
 from fedtrain.data.records import Records, array_records, as_text, concatenate, objects, owned_by
 from fedtrain.data.stores import Mapped, Part, Store, sample_of
+
+_log = logging.getLogger(__name__)
+
+_WEIGHTS = "sample_weight"
 
 
 def read(data: Any, hints: TableHints) -> Part:
@@ -27,13 +34,50 @@ def read(data: Any, hints: TableHints) -> Part:
     if isinstance(data, list) and data and all(map(_is_data_set, data)):
         data = dict(enumerate(data))
     if isinstance(data, Mapping) and data and all(map(_is_data_set, data.values())):
+        _warn_of_shuffling(data.values())
         clients_by_id = {as_text(key): value for key, value in data.items()}
         parts = [
-            owned_by(_read_one(value, f"client {key!r}", hints), key)
+            owned_by(_read_one(value, f"client {key!r}", hints, _third_of_client(value)), key)
             for key, value in clients_by_id.items()
         ]
-        return concatenate(parts, "the clients")
-    return _read_one(data, "the DataFrame" if _is_frame(data) else "the data", hints)
+        return concatenate(_all_weighted(parts), "the clients")
+    _warn_of_shuffling([data])
+    if _is_triple(data) and np.asarray(data[2]).dtype.kind == "f":
+        _log.warning(
+            "The third array of (x, y, client) names the clients, yet holds floats. If they are "
+            "sample weights, give {'x': x, 'y': y, 'sample_weight': w} instead%s.",
+            ", or with a DataFrame a column and weight_column=" * _is_frame(data[0]),
+        )
+    return _read_one(data, "the DataFrame" if _is_frame(data) else "the data", hints, "client")
+
+
+def _warn_of_shuffling(data_sets: Iterable[Any]) -> None:
+    if any(hasattr(data, "element_spec") and tf_data.seems_unseeded(data) for data in data_sets):
+        _log.warning(
+            "This tf.data set seems to shuffle without a seed. It then counts as other data each "
+            "time, and the run can never resume. Give seed=0 to `shuffle`, or to the Keras "
+            "function that made it. Or turn its shuffling off: fedtrain shuffles for itself."
+        )
+
+
+def _is_triple(data: Any) -> bool:
+    return isinstance(data, tuple | list) and len(data) == 3
+
+
+def _third_of_client(data: Any) -> str:
+    """Returns what a third array means in one client's data: weights, unless it is text."""
+    is_text = _is_triple(data) and isinstance(next(np.asarray(data[2]).flat, 0), str | bytes)
+    return "client" if is_text else _WEIGHTS
+
+
+def _all_weighted(parts: list[Records]) -> list[Records]:
+    """Gives the weight 1 to the examples of clients that have no weights, if others have."""
+    for column in (_WEIGHTS, BESIDE_A_FRAME):
+        like = next((part.columns[column] for part in parts if column in part.columns), None)
+        for part in parts:
+            if like is not None and (part.kind == "arrays" or column == BESIDE_A_FRAME):
+                part.columns.setdefault(column, np.ones((len(part), *like.shape[1:]), like.dtype))
+    return parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,39 +112,41 @@ def _is_data_set(data: Any) -> bool:
     return isinstance(data, tuple | Mapping) or _is_frame(data) or hasattr(data, "element_spec")
 
 
-def _read_one(data: Any, name: str, hints: TableHints) -> Records:
+def _read_one(data: Any, name: str, hints: TableHints, third: str) -> Records:
+    """`third` names the last array of a triple."""
     if _is_frame(data):
         return _read_frame(data, name, hints)
     if hasattr(data, "element_spec"):
         return array_records(name, _stack(data, name))
     if isinstance(data, tuple | list) and len(data) in (2, 3) and _is_frame(data[0]):
-        extra = dict(zip(("label", "client"), map(np.asarray, data[1:]), strict=False))
+        titles = "label", BESIDE_A_FRAME if third == _WEIGHTS else third
+        extra = dict(zip(titles, map(np.asarray, data[1:]), strict=False))
         array_records(name, {"rows": np.arange(len(data[0])), **extra})  # Checks the lengths.
         return _read_frame(data[0].assign(**extra), name, hints)
-    return array_records(name, _by_name(data, name))
+    return array_records(name, _by_name(data, name, third))
 
 
 def _read_frame(frame: Any, name: str, hints: TableHints) -> Records:
     if any(level is not None for level in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     titles = [as_text(title) for title in frame.columns]
-    check_names(name, titles)
-    columns = {}
-    for index, title in enumerate(titles):
+    check_width(name, len(titles))
+    columns = []
+    for index in range(len(titles)):
         series = frame.iloc[:, index]
         if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf":
-            columns[title] = series.to_numpy()
+            columns.append(series.to_numpy())
         else:
             cells = zip(series.tolist(), series.isna().tolist(), strict=True)
-            columns[title] = [None if is_missing else value for value, is_missing in cells]
-    return typed_records(name, columns, hints)
+            columns.append([None if is_missing else value for value, is_missing in cells])
+    return typed_records(name, zip(titles, columns, strict=True), hints)
 
 
-def _by_name(data: Any, name: str) -> dict[str, Any]:
+def _by_name(data: Any, name: str, third: str) -> dict[str, Any]:
     if isinstance(data, np.ndarray):
         return {"x": data}
     if isinstance(data, tuple | list) and len(data) in (2, 3):
-        data = dict(zip(("x", "y", "client"), data, strict=False))
+        data = dict(zip(("x", "y", third), data, strict=False))
     if not isinstance(data, Mapping):
         raise UsageError(
             f"Cannot read {name}, a {type(data).__name__}. Give a path, a DataFrame, (x, y), a "
@@ -115,14 +161,14 @@ def _by_name(data: Any, name: str) -> dict[str, Any]:
 def _stack(dataset: Any, name: str) -> dict[str, np.ndarray]:
     elements = []
     for element in elements_of(dataset, name):
-        if isinstance(element, tuple) and len(element) != 2:
-            raise UsageError(f"{name} must give (x, y) or a dict. Sample weights are not used.")
+        if isinstance(element, tuple) and len(element) not in (2, 3):
+            raise UsageError(f"{name} must give (x, y), (x, y, sample_weight) or a dict.")
         elements.append(
-            {"text": element} if isinstance(element, bytes) else _by_name(element, name)
+            {"text": element} if isinstance(element, bytes) else _by_name(element, name, _WEIGHTS)
         )
     if not elements:
         return {}
-    is_batched = _is_batched(dataset)
+    is_batched = tf_data.is_batched(dataset)
     return {
         key: _join([np.asarray(element[key]) for element in elements], is_batched, name, key)
         for key in elements[0]
@@ -136,28 +182,3 @@ def _join(arrays: list[np.ndarray], is_batched: bool, name: str, key: str) -> np
         raise UsageError(
             f"{name}: the examples of {key!r} differ in shape. Pad or cut them to one shape."
         ) from error
-
-
-def _is_batched(dataset: Any) -> bool:
-    """Whether a `tf.data.Dataset` gives batches rather than single examples.
-
-    An unknown first dimension usually shows a batch, but `drop_remainder` makes it known. So the
-    pipeline is first searched for a step that batches or unbatches.
-    """
-    shapes = [spec.shape for spec in _leaves(dataset.element_spec)]
-    if any(shape.rank == 0 for shape in shapes):
-        return False
-    step = dataset
-    while step is not None:
-        if "Unbatch" in type(step).__name__:
-            return False
-        if type(step).__name__.endswith("BatchDataset"):
-            return True
-        step = next(iter(getattr(step, "_inputs", list)()), None)
-    return all(shape.rank and shape[0] is None for shape in shapes)
-
-
-def _leaves(spec: Any) -> list[Any]:
-    if isinstance(spec, Mapping):
-        spec = tuple(spec.values())
-    return [leaf for item in spec for leaf in _leaves(item)] if isinstance(spec, tuple) else [spec]

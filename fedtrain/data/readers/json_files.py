@@ -43,7 +43,8 @@ def read(path: Path, hints: TableHints) -> Records:
                     keys[title] = title
                 check_width(str(path), len(titles))
             columns[keys[title]][index] = value
-    return typed_records(str(path), columns, hints, np.array([n for n, _ in values], np.intp))
+    numbers = np.array([number for number, _ in values], np.intp)
+    return typed_records(str(path), columns.items(), hints, numbers)
 
 
 def _rows_of(document: Any) -> list[Any] | None:

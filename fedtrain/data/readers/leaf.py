@@ -1,6 +1,7 @@
 """LEAF's JSON: `users`, `num_samples`, and `user_data` with lists `x` and `y` for each user."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.data.names import listing, tidy
 from fedtrain.data.records import Records, array_records, as_text, concatenate, owned_by
+
+_log = logging.getLogger(__name__)
 
 _FEMNIST_SHAPE = (28, 28, 1)
 
@@ -27,12 +30,16 @@ def read(document: dict[str, Any], name: str) -> Records:
         )
     clients = [_read_user(data[user], f"{name}, user {user!r}") for user in users]
     counts = document.get("num_samples")
-    for records, count in zip(clients, counts if isinstance(counts, list) else (), strict=False):
-        if as_text(count) != str(len(records)):
-            raise UsageError(
-                f"{records.name}: 'num_samples' says {count}, and there are {len(records)} "
-                "examples. Correct it, or remove 'num_samples'."
-            )
+    stated = zip(clients, counts if isinstance(counts, list) else (), strict=False)
+    # LEAF's own script overstates the counts in Shakespeare's test files.
+    if wrong := [
+        (records, count) for records, count in stated if as_text(count) != str(len(records))
+    ]:
+        _log.warning(
+            "%s: 'num_samples' says %s, and there are %d examples. It is wrong for %d user(s), "
+            "and is ignored.",
+            *(wrong[0][0].name, wrong[0][1], len(wrong[0][0]), len(wrong)),
+        )
     records = concatenate([owned_by(*pair) for pair in zip(clients, users, strict=True)], name)
     return dataclasses.replace(records, columns=_in_usual_form(records))
 

@@ -7,7 +7,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.retries import is_storage_failure
 from fedtrain.data import limits
 from fedtrain.data.failures import damaged
-from fedtrain.data.readers.tables import TableHints, check_names, typed_records
+from fedtrain.data.readers.tables import TableHints, check_width, typed_records
 from fedtrain.data.records import Records
 
 
@@ -18,7 +18,7 @@ def read(path: Path, hints: TableHints) -> Records:
     with path.open("rb") as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream)
-            check_names(str(path), file.schema_arrow.names)
+            check_width(str(path), len(file.schema_arrow.names))
             size = 8 * file.metadata.num_rows * file.metadata.num_columns
             if size > limits.MAX_MEMORY_BYTES:
                 raise UsageError(
@@ -30,7 +30,7 @@ def read(path: Path, hints: TableHints) -> Records:
             if is_storage_failure(error):
                 raise
             raise damaged(path, str(error).splitlines()[0]) from error
-    columns = {name: _values(table[name]) for name in table.column_names}
+    columns = zip(table.column_names, map(_values, table.columns), strict=True)
     return typed_records(str(path), columns, hints)
 
 

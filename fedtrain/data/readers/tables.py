@@ -2,17 +2,20 @@
 
 import collections
 import dataclasses
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import limits
-from fedtrain.data.names import listing, tidy
+from fedtrain.data.names import column_key, tidy
 from fedtrain.data.numerals import Readings, read_cells
 from fedtrain.data.records import Records, as_text, factorize, objects
+
+_log = logging.getLogger(__name__)
 
 _EDGES = " \t\n\r\u00a0\u200b\u202f\u3000"
 # How spreadsheets keep 007 from becoming 7, and how some programs quote.
@@ -26,6 +29,15 @@ class TableHints:
     names: tuple[str, ...] = ()  # Columns that are expected. They help to find the header.
     decimal_mark: str | None = None
     encoding: str | None = None
+    is_headerless: bool = False
+    column_names: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # Columns that data for a trained model may lack.
+    dropped: tuple[str, ...] = ()
+    sheet: str | None = None
+    wants_prose: bool = False  # Whether the model reads running text.
+
+    def drops(self, title: str) -> bool:
+        return column_key(title) in map(column_key, self.dropped)
 
 
 def clean_cell(cell: str) -> str:
@@ -42,11 +54,14 @@ def check_width(name: str, count: int) -> None:
         )
 
 
-def check_names(name: str, titles: Sequence[str]) -> None:
-    check_width(name, len(titles))
-    repeats = [title for title, count in collections.Counter(titles).items() if count > 1]
-    if repeats:
-        raise UsageError(f"{name} has more than one column {listing(repeats)}. Rename them.")
+def _check_twin(name: str, title: str, first: np.ndarray, second: np.ndarray) -> None:
+    cells = ([clean_cell(as_text(cell)) for cell in column] for column in (first, second))
+    if next(cells) != next(cells):
+        raise UsageError(
+            f"{name} has more than one column {title!r}, and they differ. Rename one, or leave "
+            "both out with --drop_columns."
+        )
+    _log.info("%s: the column %r is there twice, and is kept once.", name, title)
 
 
 def table_records(
@@ -64,9 +79,14 @@ def table_records(
     formats with typed numbers, such as JSON, where one column says nothing about another.
     """
     names = [tidy(title) or f"Unnamed: {index}" for index, title in enumerate(header)]
-    check_names(name, names)
-    cleaned, parsed = {}, {}
+    check_width(name, len(names))
+    cleaned: dict[str, np.ndarray] = {}
+    parsed = {}
     for title, written, values in zip(names, header, columns, strict=True):
+        if title in cleaned:
+            if not hints.drops(title):
+                _check_twin(name, title, cleaned[title], values)
+            continue
         if values.dtype == object:
             distinct, codes = factorize(values)
             cells = [clean_cell(cell) for cell in distinct]
@@ -86,17 +106,27 @@ def table_records(
 
 
 def typed_records(
-    name: str, columns: Mapping[str, Any], hints: TableHints, rows: np.ndarray | None = None
+    name: str, columns: Iterable[tuple[str, Any]], hints: TableHints, rows: np.ndarray | None = None
 ) -> Records:
     """Returns a table from arrays of numbers, or lists of Python values with None for missing."""
-    check_width(name, len(columns))
-    flat: dict[str, np.ndarray] = {}
-    for title, values in columns.items():
+    flat: list[tuple[str, np.ndarray]] = []
+    for title, values in columns:
         if isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
-            flat[title] = values
+            flat.append((title, values))
+        elif hints.drops(title):
+            flat.append((title, _as_one_column(name, title, list(values))))
         else:
-            flat.update(_flatten(name, title, list(values), rows))
-    return table_records(name, list(flat), list(flat.values()), hints, rows)
+            flat.extend(_flatten(name, title, list(values), rows).items())
+        check_width(name, len(flat))
+    return table_records(name, [t for t, _ in flat], [values for _, values in flat], hints, rows)
+
+
+def _as_one_column(name: str, title: str, values: list[Any]) -> np.ndarray:
+    """Returns a dropped column, which may hold anything."""
+    try:
+        return _flatten(name, title, values, None)[title]
+    except (UsageError, KeyError):
+        return objects(map(as_text, values))
 
 
 def _flatten(
