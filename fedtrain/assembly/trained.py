@@ -76,6 +76,7 @@ class ReadingSettings:
         choices=("point", "comma"),
     )
     encoding: str | None = setting(None, "A text file's encoding, where the guess is wrong.")
+    sheet: str | None = setting(None, "A workbook's sheet, if it has several. Default: the run's.")
 
 
 def best_of(folder: RunFolder, saved: Checkpoint) -> BestRecord:
@@ -146,6 +147,7 @@ class TrainedModel:
         return inference.task_of(self.assets)
 
     def data_settings(self, **overrides: Any) -> DataSettings:
+        overrides["sheet"] = overrides.get("sheet") or self.settings.get("sheet")
         return build(DataSettings, {**self.settings, **overrides})
 
     def start_backend(self) -> Backend:

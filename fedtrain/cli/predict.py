@@ -84,7 +84,7 @@ def _columns(task: Task, assets: Any, x: Any, outputs: np.ndarray, from_logits: 
     values = inference.in_label_units(outputs, assets).T
     if len(values) == 1:
         return {"prediction": _rounded(values[0])}
-    return {f"prediction_{place}": _rounded(column) for place, column in enumerate(values)}
+    return {f"prediction_{name}": _rounded(v) for name, v in zip(names, values, strict=True)}
 
 
 def _next_token(names: list[str], x: np.ndarray, outputs: np.ndarray, from_logits: bool) -> Columns:

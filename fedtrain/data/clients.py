@@ -92,6 +92,10 @@ class Task:
     weight_shape: Any = None  # These two are None without sample weights.
     weight_dtype: Any = None
     has_unit_targets: bool = True  # For reconstruction: whether they all lie in [0, 1].
+    # For inputs that are ids: by column, the rows that its Embedding needs.
+    vocabulary_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    # Whether the float inputs are known not to be ids, as after standardising.
+    has_fractions: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def compiled(cls, x: Any, y: Any, sample_weight: Any = None) -> "Task":

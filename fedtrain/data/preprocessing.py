@@ -51,14 +51,6 @@ _MOST_BYTES_OF_DECODED_IMAGES = 2 << 30
 
 
 @dataclasses.dataclass(frozen=True)
-class EmbeddingTask(Task):
-    """A task with inputs that are ids."""
-
-    # By column, the rows that its Embedding needs.
-    vocabulary_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
-
-
-@dataclasses.dataclass(frozen=True)
 class Preprocessing:
     inputs: InputEncoder
     labels: LabelEncoder | None  # None where the inputs are their own targets.
@@ -92,6 +84,16 @@ class Preprocessing:
 
     @property
     def task(self) -> Task:
+        inputs, weights = self.inputs, self.weights
+        return dataclasses.replace(
+            self._bare_task(),
+            weight_shape=tuple(getattr(weights, "shape", ())) if weights else None,
+            weight_dtype="float32" if weights else None,
+            vocabulary_sizes=getattr(inputs, "vocabulary_sizes", {}),
+            has_fractions=isinstance(inputs, TableInputs | BagOfWords),
+        )
+
+    def _bare_task(self) -> Task:
         shape = self.finishing.input_shape(self.inputs.shape)
         if isinstance(self.inputs, Tokens):
             return Task("next_token", shape, "int32", len(self.inputs.names))
@@ -99,10 +101,7 @@ class Preprocessing:
             return Task("reconstruction", shape, "float32", shape[0])
         dtype = "float32" if self.finishing.mode == "crop" else self.inputs.dtype
         kind: Any = self.labels.kind
-        fields = kind, shape, dtype, self.labels.num_outputs, tuple(self.labels.names)
-        if isinstance(self.inputs, TableWithIds | LabelledWords):
-            return EmbeddingTask(*fields, self.inputs.vocabulary_sizes)
-        return Task(*fields)
+        return Task(kind, shape, dtype, self.labels.num_outputs, tuple(self.labels.names))
 
     def for_scoring(self) -> "Preprocessing":
         """Returns the preprocessing of held-out examples, which get no class weights."""

@@ -22,10 +22,7 @@ def is_model_flag(name: str) -> bool:
 
 def defaults_of(function: Callable[..., Any] | None) -> dict[str, Any]:
     """Returns, by flag name, the defaults of those arguments that a flag can set."""
-    try:
-        parameters = inspect.signature(function).parameters if function else {}
-    except (TypeError, ValueError):
-        return {}
+    parameters = _parameters(function)
     return {
         PREFIX + name: parameter.default
         for name, parameter in parameters.items()
@@ -45,6 +42,19 @@ def parse(given: Mapping[str, Any], defaults: Mapping[str, Any], model: str) -> 
             f"value, None or a tuple of those is a flag. This model has {takes}."
         )
     return {flag: _typed(flag, value, defaults[flag]) for flag, value in given.items()}
+
+
+def requires(function: Callable[..., Any], name: str) -> bool:
+    """Whether the function has this argument, with no default."""
+    parameter = _parameters(function).get(name)
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def _parameters(function: Callable[..., Any] | None) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters if function else {}
+    except (TypeError, ValueError):
+        return {}
 
 
 def _is_plain(value: Any) -> bool:

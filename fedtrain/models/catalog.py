@@ -79,6 +79,8 @@ def check_fits(model: str, task: Task) -> None:
 
 def _misfit(entry: BuiltIn, task: Task) -> str | None:
     shape = task.input_shape
+    if task.vocabulary_sizes:
+        return f"has no Embedding for the ids in {', '.join(task.vocabulary_sizes)}"
     if isinstance(shape, dict):
         return f"takes one input, but the data has several: {', '.join(shape)}"
     if not isinstance(task.input_dtype, str):

@@ -13,6 +13,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task, arrays_of, map_examples, map_shapes
 from fedtrain.models import keras_internals, objectives
 from fedtrain.models.building import has_input_penalty
+from fedtrain.models.embeddings import check_embeddings
 from fedtrain.models.metric_checks import check_metrics
 from fedtrain.models.objectives import ops
 
@@ -39,6 +40,7 @@ def fit_to_task(model: Any, task: Task, label: str, loss: str = "own_or_guessed"
             )
     x, y, weights = _probe_batch(task)
     _check_inputs(model, x, label)
+    check_embeddings(model, task, x, label)
     with user_code.blaming(f"{label}: calling it on inputs of shape {_shapes(x)}"):
         outputs = keras_internals.call(model, x, training=False)
     if not model.trainable_weights:

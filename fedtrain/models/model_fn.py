@@ -55,6 +55,8 @@ class ModelFn:
         with user_code.blaming(self._label):
             if (build := self._function()) is None:
                 return keras.models.load_model(os.path.expanduser(str(self.model)))
+            if arguments.requires(build, "vocabulary_sizes"):
+                keywords["vocabulary_sizes"] = dict(self.task.vocabulary_sizes)
             return build(**keywords)
 
     def defaults(self) -> dict[str, Any]:
