@@ -16,8 +16,9 @@ def parsed(*argv):
 
 def test_the_public_names_are_pinned():
     assert fedtrain.__all__ == [
-        *("ArrayClient", "ClientUpdate", "FedAvg", "FedtrainError", "STOP", "Sampler"),
-        *("ServerState", "UsageError", "checkpoint_utils", "create_process", "define_flags"),
+        *("ArrayClient", "Attack", "ClientUpdate", "Combiner", "FedAvg", "FedtrainError", "STOP"),
+        *("Sampler", "ServerState", "Stage", "UsageError"),
+        *("checkpoint_utils", "create_process", "define_flags"),
         *("derive_rng", "derive_seed", "federated_data", "load", "optimizers", "run"),
         *("sample_cohort", "traceable", "train", "train_from_flags", "training_loops"),
     ]
