@@ -146,3 +146,16 @@ def test_the_iid_recipe_reaches_97_percent_in_the_papers_rounds_through_a_kill_a
     assert read_results(tmp_path / "killed") == rows
     killed, unbroken = (load_checkpoint(tmp_path / name).state for name in ("killed", "unbroken"))
     assert bits(killed) == bits(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "count"),
+    [
+        ("fashion_personalisation", r"algorithm=\w+,baseline=\w+,seed=\d", 5 * 2),
+        ("mnist_attacks_and_defences", r"attack=\w+,aggregator=\w+,seed=0", 6 * 6),
+    ],
+)
+def test_a_study_has_all_its_cells(name, cell, count, tmp_path):
+    flagfile = f"--flagfile={RECIPES / name}.flags"
+    listed = run_cli("sweep", flagfile, f"--root_output_dir={tmp_path}", "--list_cells").stdout
+    assert len(set(re.findall(cell, listed))) == count
