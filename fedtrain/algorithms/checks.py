@@ -1,7 +1,7 @@
 """Checks what users' methods return, before any of it reaches the weights."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,19 @@ import numpy as np
 from fedtrain.algorithms.contract import ClientUpdate
 from fedtrain.core.arrays import library_of
 from fedtrain.core.errors import UsageError
+from fedtrain.core.nest import children
 from fedtrain.core.state import Arrays
 
 
 def conform(arrays: Any, weights: Arrays, source: str) -> Arrays:
     """Returns the arrays in the weights' dtypes. NumPy would broadcast a wrong shape silently."""
     expected = [tuple(weight.shape) for weight in weights]
-    if not isinstance(arrays, list | tuple) and not hasattr(arrays, "shape"):
+    if not isinstance(arrays, list | tuple) and not len(getattr(arrays, "shape", ())):
         raise UsageError(
             f"{source} gave {_kind_of(arrays)}. It must give a list with an array for each "
             f"trainable weight: {expected}."
         )
-    if (found := [tuple(np.shape(array)) for array in arrays]) != expected:
+    if (found := [*map(_shape_of, arrays)]) != expected:
         raise UsageError(
             f"{source} gave arrays of shapes {found}. It must give one for each trainable "
             f"weight: {expected}."
@@ -33,6 +34,35 @@ def conform(arrays: Any, weights: Arrays, source: str) -> Arrays:
             library_of(array).asarray(array, weight.dtype)
             for array, weight in zip(arrays, weights, strict=True)
         ]
+
+
+def _shape_of(array: Any) -> Any:
+    try:
+        return tuple(np.shape(array))
+    except ValueError:
+        return "ragged"
+
+
+def as_names(given: Any, source: str) -> list[str]:
+    """One name stands for itself, and not for its letters."""
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = [*given] if is_several else [given]
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise UsageError(f"{source} gave {_kind_of(wrong[0])}. It must give a list of names.")
+    return names
+
+
+def check_extras(extras: Any, source: str) -> None:
+    """They become the inputs of a compiled step."""
+    if isinstance(extras, numbers.Number) or hasattr(extras, "dtype"):
+        return
+    if (items := children(extras)) is None:
+        raise UsageError(
+            f"{source} gave client.train extras that hold {_kind_of(extras)}. They take only "
+            "arrays and numbers, in lists, tuples and dicts."
+        )
+    for item in items.values():
+        check_extras(item, source)
 
 
 def pair(returned: Any, source: str, expected: str) -> tuple[Any, Any]:

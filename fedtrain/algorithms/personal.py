@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedtrain.algorithms import kept
-from fedtrain.algorithms.checks import conform
+from fedtrain.algorithms.checks import as_names, conform
 from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.core.arrays import writable_copy
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import as_list
@@ -44,11 +45,12 @@ class Split:
                 f"--personal_layers={pattern} matches none of the model's weights:"
                 f"{as_list(names, limit=40)}"
             )
-        chosen = frozenset(algorithm.personal_names(weights, matched))
-        if unknown := sorted(map(str, chosen - {*names})):
+        source = f"{type(algorithm).__name__}.personal_names"
+        chosen = frozenset(as_names(algorithm.personal_names(weights, matched), source))
+        if unknown := sorted(chosen - {*names}):
             raise UsageError(
-                f"{type(algorithm).__name__}.personal_names gave {unknown[0]!r}, which is none of "
-                f"the model's weights:{as_list(names, limit=40)}"
+                f"{source} gave {unknown[0]!r}, which is none of the model's weights:"
+                + as_list(names, limit=40)
             )
         return cls(chosen, has_whole_models)
 
@@ -110,7 +112,7 @@ def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeig
     weights = [*model.trainable.values()]
     if (client_state := own.get(kept.ALGORITHM)) is None:
         client_state = algorithm.initial_client_state(weights)
-    chosen = algorithm.personal_weights(weights, server_state, client_state)
+    chosen = algorithm.personal_weights(*writable_copy((weights, server_state, client_state)))
     chosen = conform(chosen, weights, f"{type(algorithm).__name__}.personal_weights")
     trainable = dict(zip(model.trainable, chosen, strict=True))
     return _replaced(model, trainable | own.get(kept.STATISTICS, {}))

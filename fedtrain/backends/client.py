@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fedtrain.algorithms import kept
-from fedtrain.algorithms.checks import conform
+from fedtrain.algorithms.checks import as_names, check_extras, conform
 from fedtrain.algorithms.contract import GradientRule, Loss, Training
 from fedtrain.algorithms.results import moved_statistics
 from fedtrain.algorithms.work import ClientWork
@@ -17,6 +18,11 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.identity import Function
 from fedtrain.core.messages import as_list, did_you_mean
 from fedtrain.core.state import Arrays
+
+_ARGUMENTS = {
+    "loss": ("model", "weights", "x", "y", "extras"),
+    "gradient_rule": ("gradients", "weights", "server_weights", "extras"),
+}
 
 
 class NotFiniteError(Exception):
@@ -72,6 +78,7 @@ class LocalClient:
         personal: bool = False,
     ) -> Training:
         self._check_numbers(epochs, learning_rate)
+        check_extras(extras := () if extras is None else extras, self._name)
         options = TrainOptions(
             self._function("gradient_rule", gradient_rule),
             fixed_optimizer_state is not None,
@@ -80,8 +87,9 @@ class LocalClient:
             frozen=self._frozen(trainable),
         )
         first = self._conformed(weights, "train")
+        is_elsewhere = gradient_rule is not None and weights is not None
         start = self._start(first, personal)._replace(
-            received=self._by_position(self._received) if gradient_rule and weights else None,
+            received=self._by_position(self._received) if is_elsewhere else None,
             learning_rate=learning_rate,
             optimizer_state=fixed_optimizer_state,
             extras=extras,
@@ -161,9 +169,9 @@ class LocalClient:
     def _frozen(self, trainable: Iterable[str] | None) -> frozenset[int]:
         if trainable is None:
             return frozenset()
-        names = [trainable] if isinstance(trainable, str) else [*trainable]
+        names = as_names(trainable, f"{self._name}, in client.train(trainable=...),")
         for name in names:
-            if not isinstance(name, str) or name not in self.weight_names:
+            if name not in self.weight_names:
                 raise UsageError(
                     f"{self._name} gave client.train(trainable=...) {name!r:.60}, which is not in "
                     f"client.weight_names.{did_you_mean(str(name), self.weight_names)} They are:"
@@ -172,8 +180,11 @@ class LocalClient:
         return frozenset(i for i, name in enumerate(self.weight_names) if name not in names)
 
     def _function(self, keyword: str, given: Callable[..., Any] | None) -> Function | None:
-        if given is not None and not callable(given):
-            raise UsageError(f"{self._name} must give client.train a function as `{keyword}`.")
+        if given is not None and not _takes(given, arguments := _ARGUMENTS[keyword]):
+            raise UsageError(
+                f"{self._name} must give client.train a function as `{keyword}`, which takes "
+                f"({', '.join(arguments)})."
+            )
         return None if given is None else Function(given, self._work.algorithm)
 
     def _check_numbers(self, epochs: Any, rate: Any) -> None:
@@ -187,6 +198,16 @@ class LocalClient:
             raise UsageError(
                 f"{self._name} gave client.train learning_rate={rate!r:.60}. Give one number."
             )
+
+
+def _takes(function: Any, arguments: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # It does not say.
+        pass
+    return True
 
 
 def _to_report(totals: Any, is_personal: bool) -> Any:

@@ -14,7 +14,7 @@ from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.client import LocalClient
 from fedtrain.backends.passes import ClientRuntime, Pass, TrainingTotals
-from fedtrain.core.arrays import all_finite
+from fedtrain.core.arrays import all_finite, writable_copy
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays
 
@@ -99,7 +99,8 @@ def contribute(work: ClientWork, runtime: ClientRuntime, state: kept.Kept) -> Co
 
 def _checked_update(work: ClientWork, client: LocalClient, state: Any) -> ClientUpdate | None:
     name, combiner = type(work.algorithm).__name__, work.aggregator.combiner
-    if (update := work.algorithm.client_update(client, work.algorithm_state, state)) is None:
+    update = work.algorithm.client_update(client, work.algorithm_state, writable_copy(state))
+    if update is None:
         return None
     check_update(update, name)
     if update.extras and combiner.is_defence:

@@ -111,16 +111,20 @@ def loss_and_gradients(
 
     def objective(weights: Arrays) -> tuple[Any, Any]:
         plain, penalty, new = model.forward(weights, state, batch, num_rows)
-        values = _one_for_each(loss(step_model, weights, *batch[:2], extras), str(loss))
-        return _mean(values, batch[2:], num_rows, str(loss)) + penalty, (ops.mean(plain), new)
+        values = _one_for_each(loss(step_model, weights, *batch[:2], extras), batch, str(loss))
+        mean = _mean(values, batch[2:], num_rows, str(loss))
+        if getattr(model.model.loss, "reduction", None) == "mean_with_sample_weight":
+            mean = ops.divide_no_nan(mean, _mean(ops.ones_like(values), batch[2:], num_rows, ""))
+        return mean + penalty, (ops.mean(plain), new)
 
     gradients, (plain, new) = model.gradients_of(objective, trainable)
     return plain, gradients, new
 
 
-def _one_for_each(values: Any, owner: str) -> Any:
+def _one_for_each(values: Any, batch: Examples, owner: str) -> Any:
     shape = tuple(values.shape) if hasattr(values, "shape") else None
-    if not shape or any(length != 1 for length in shape[1:]):
+    rows = (first_array(batch).shape[0], None)  # TensorFlow may not know their number yet.
+    if not shape or shape[0] not in rows or any(length != 1 for length in shape[1:]):
         found = f"a {type(values).__name__}" if shape is None else f"an array of shape {shape}"
         raise UsageError(
             f"{owner} returned {found}. A loss returns one value for each example, and takes no "

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.nest import children, rebuild
 from fedtrain.core.state import Arrays
 
 _SHRINK = 2.0**-66  # Any float32 times this can be squared without overflow.
@@ -43,6 +44,13 @@ def read_only(array: Any) -> Any:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def writable_copy(nest: Any) -> Any:
+    """For a state that is the user's own to change, but whose arrays others may hold too."""
+    if (items := children(nest)) is None:
+        return np.array(nest, subok=True) if isinstance(nest, np.ndarray) else nest
+    return rebuild(nest, {key: writable_copy(item) for key, item in items.items()})
 
 
 def l2_norm(arrays: Arrays) -> Any:

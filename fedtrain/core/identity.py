@@ -1,11 +1,18 @@
 """Tells when two of a user's objects would compile to the same program."""
 
+import contextlib
+import functools
+import hashlib
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedtrain.core.nest import is_atom
+import numpy as np
+
+from fedtrain.core.nest import children, is_atom
+
+_DEEPEST = 6  # A function may hold itself.
 
 
 def identity_of(instance: Any) -> Any:
@@ -38,19 +45,43 @@ class Function:
         return hash(self._key)
 
     def __str__(self) -> str:
-        return getattr(self.function, "__qualname__", type(self.function).__name__)
+        function = getattr(self.function, "func", self.function)  # Of a `partial`.
+        name = getattr(function, "__name__", type(function).__name__)
+        return f"{type(self._owner).__name__}'s {name}"
 
     def _key_of(self, value: Any, depth: int = 0) -> Any:
+        """Goes by content where it can, since a trace would not see a later change in place."""
         self._held.append(value)
         if value is self._owner:
             return identity_of(value)
         if is_atom(value):
             return type(value), value
-        if isinstance(value, types.MethodType):
-            return value.__func__, self._key_of(value.__self__)
-        if not isinstance(value, types.FunctionType) or depth > 2:  # It may hold itself.
-            return id(value)
-        inner = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        inner += [cell.cell_contents for cell in value.__closure__ or ()]
-        keys = tuple(self._key_of(each, depth + 1) for each in inner)
-        return value.__code__, id(value.__globals__), keys
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
+        kind, parts = _parts_of(value) if depth < _DEEPEST else (id(value), {})
+        return kind, tuple((name, self._key_of(part, depth + 1)) for name, part in parts.items())
+
+
+def _parts_of(value: Any) -> tuple[Any, Mapping[Any, Any]]:
+    """Returns what tells a value from others, apart from the values that it holds, and those."""
+    if isinstance(value, types.MethodType):
+        return value.__func__, {"self": value.__self__}
+    if isinstance(value, functools.partial):
+        return type(value), {(): value.func, **dict(enumerate(value.args)), **value.keywords}
+    if isinstance(value, types.FunctionType):
+        parts = dict(enumerate(value.__defaults__ or ())) | (value.__kwdefaults__ or {})
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is assigned later.
+                parts[name] = cell.cell_contents
+        return (value.__code__, id(value.__globals__)), parts
+    if type(value) in (list, tuple, dict):
+        return type(value), children(value) or {}
+    if isinstance(value, set | frozenset):
+        return frozenset(value), {}
+    # What an object refers to may be a whole library, so only its numbers and arrays count.
+    attributes = {} if isinstance(value, types.ModuleType) else getattr(value, "__dict__", {})
+    return id(value), {
+        name: part
+        for name, part in [*attributes.items()]
+        if is_atom(part) or isinstance(part, np.ndarray | np.generic)
+    }

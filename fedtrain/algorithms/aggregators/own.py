@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import numbers
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +12,9 @@ from fedtrain.algorithms.aggregators.base import LastLink, Link, Sender, Updates
 from fedtrain.algorithms.checks import conform, pair
 from fedtrain.algorithms.contract import has_mark, traceable
 from fedtrain.core import user_code
-from fedtrain.core.arrays import all_finite
+from fedtrain.core.arrays import all_finite, writable_copy
 from fedtrain.core.device import on_host
+from fedtrain.core.errors import UsageError
 from fedtrain.core.identity import identity_of
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays
@@ -105,13 +108,18 @@ class OwnStage(_OwnLink):
         source = f"{self.name}.transform"
         sender = dataclasses.replace(sender, rng=functools.partial(sender.rng, source))
         with user_code.blaming_a_file(self._flag):
-            returned = self.own.transform(sender, update, own)
+            returned = self.own.transform(sender, update, writable_copy(own))
         new, own = pair(returned, source, "(delta, client_state)")
         return conform(new, update, source), {}, own
 
     def encoded_bytes(self, update: Arrays) -> int:
         with user_code.blaming_a_file(self._flag):
-            return int(self.own.encoded_bytes(update))
+            size = self.own.encoded_bytes(update)
+        if not isinstance(size, numbers.Real) or not 0 <= float(size) < math.inf:
+            raise UsageError(
+                f"{self.name}.encoded_bytes gave {size!r:.60}. Give a number of bytes."
+            )
+        return math.ceil(size)
 
 
 class OwnCombiner(_OwnLink, LastLink):
@@ -132,7 +140,7 @@ class OwnCombiner(_OwnLink, LastLink):
         received = Received([*updates.ids], deltas, weights, updates.round_num, rng)
         with user_code.blaming_a_file(self._flag):
             own = state["own"] if state else self.own.initialize(on_host([*updates.model_weights]))
-            returned = self.own.combine(own, received)
+            returned = self.own.combine(writable_copy(own), received)
         own, delta = pair(returned, f"{self.name}.combine", "(state, delta)")
         delta = conform(delta, deltas[0], f"{self.name}.combine")
         # The server leaves out an update that is not finite, so the state must not keep its trace.

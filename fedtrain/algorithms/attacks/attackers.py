@@ -1,7 +1,9 @@
 """Who attacks, and what becomes of their examples."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -54,8 +56,21 @@ class Attackers:
         poisoned = pair(returned, source, "(x, y)")
         found, expected = map_examples(np.shape, poisoned), map_examples(np.shape, (x, y))
         if found != expected:
-            raise UsageError(f"{source} gave the shapes {found}. It must keep them: {expected}.")
-        return *map_examples(lambda old, new: np.asarray(new, old.dtype), (x, y), poisoned), *others
+            raise UsageError(
+                f"{source} gave the shapes {found!s:.200}. It must keep them: {expected}."
+            )
+        return *map_examples(functools.partial(_like, source), (x, y), poisoned), *others
+
+
+def _like(source: str, old: np.ndarray, new: Any) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        cast = np.asarray(new, old.dtype)
+    if old.dtype.kind in "biu" and (cast != new).any():
+        raise UsageError(
+            f"{source} gave values that do not fit the {old.dtype} of the examples. Give whole "
+            "numbers in that range."
+        )
+    return cast
 
 
 def _ticket(seed: int, client_id: str) -> int:
