@@ -1,7 +1,7 @@
 """One client's part of a round: the algorithm's update, the stages, then the weighting."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ from fedtrain.algorithms.aggregators.base import Sender
 from fedtrain.algorithms.checks import check_update, conform, refuse_extras
 from fedtrain.algorithms.contract import ClientUpdate
 from fedtrain.algorithms.norms import checked_norm
+from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
+from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.client import LocalClient
 from fedtrain.backends.passes import ClientRuntime, Pass, TrainingTotals
 from fedtrain.core.arrays import all_finite, writable_copy
@@ -95,6 +97,42 @@ def contribute(work: ClientWork, runtime: ClientRuntime, state: kept.Kept) -> Co
         & is_finite
         & all_finite(itertools.chain(arrays_in(own), *extras.values())),
     )
+
+
+def results_of(
+    work: ClientWork,
+    finished: Sequence[ClientBatches],
+    sums: Contribution,
+    each: Sequence[Unsummed],
+) -> ClientResults:
+    """`sums` is over the clients that finished, and `each` has an entry for every one of them."""
+    weights = {batches.client_id: batches.weight(work.weighting) for batches in finished}
+    results = ClientResults(
+        finished=[*weights],
+        weights=weights,
+        total_weight=sum(weights.values()),
+        delta=sums.delta,
+        extras=sums.extras,
+        statistics=sums.statistics,
+        counts=sums.counts,
+        metric_sums=[np.asarray(total, np.float64) for total in sums.metric_sums],
+        num_examples=sum(int(own.num_examples) for own in each),
+        blank_example=finished[0].blank_example,
+    )
+    for batches, own in zip(finished, each, strict=True):
+        if own.loss_sum is not None:
+            results.losses[batches.client_id] = float(own.loss_sum) / int(own.num_examples)
+        if own.update_norm is not None:
+            results.update_norms[batches.client_id] = float(own.update_norm)
+        if own.metrics:
+            results.own_metrics[batches.client_id] = {k: float(v) for k, v in own.metrics.items()}
+        if own.delta is not None:
+            results.each_delta[batches.client_id] = own.delta
+        if own.others is not None:
+            results.each_others[batches.client_id] = own.others
+        if own.state is not None:
+            results.client_states[batches.client_id] = own.state
+    return results
 
 
 def _checked_update(work: ClientWork, client: LocalClient, state: Any) -> ClientUpdate | None:

@@ -13,12 +13,13 @@ from fedtrain.algorithms.columns import apart_from, as_columns
 from fedtrain.algorithms.contract import Weight
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.settings import LocalTraining
-from fedtrain.algorithms.work import ClientWork, client_rng
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.blocks import blocks_by_examples
 from fedtrain.backends.client import NotFiniteError
-from fedtrain.backends.contribution import Contribution, Unsummed, contribute
-from fedtrain.backends.passes import EVERY_EXAMPLE, Pass, Start, TrainingTotals, TrainOptions
+from fedtrain.backends.contribution import contribute, results_of
+from fedtrain.backends.host_runtime import HostRuntime
+from fedtrain.backends.passes import EVERY_EXAMPLE, Start, TrainingTotals, TrainOptions
 from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
@@ -157,7 +158,7 @@ class Trainer(abc.ABC):
     ) -> Iterator[ClientResults]:
         """Yields the results of clients that have examples. A backend may know a faster way."""
         for batches in block.usable:
-            runtime = _HostRuntime(self, work, batches, block.sources[batches.client_id])
+            runtime = HostRuntime(self, work, batches, block.sources[batches.client_id])
             saved = states.get(batches.client_id, {})
             state = self.completed(work, batches, saved, lambda: work.initial_client_state)
             try:
@@ -234,76 +235,3 @@ class Trainer(abc.ABC):
                         "client_update, pass their values as client.train(extras=...) instead.",
                         name,
                     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _HostRuntime:
-    """A `ClientRuntime` on NumPy arrays."""
-
-    trainer: Trainer
-    work: ClientWork
-    batches: ClientBatches
-    source: Client
-
-    @property
-    def client_id(self) -> str:
-        return self.source.id
-
-    @property
-    def num_examples(self) -> int:
-        return self.source.num_examples
-
-    @property
-    def weight(self) -> float:
-        return self.batches.weight(self.work.weighting)
-
-    def run_pass(self, options: TrainOptions, start: Start, epochs: int | None) -> Pass:
-        self.trainer.note(options)
-        batches = self.trainer.for_epochs(self.work, self.batches, self.source, epochs)
-        totals = self.trainer.run_pass(self.work, batches, options, start)
-        return Pass(totals, len(batches.sizes), len(batches.order))
-
-    def metrics(self, metric_sums: Sequence[Any]) -> dict[str, Any]:
-        return self.trainer.metric_values(self.batches.examples, metric_sums)
-
-    def label_counts(self) -> np.ndarray:
-        return self.trainer.label_counts(self.batches.examples)
-
-    def rng(self, purpose: str, *narrower: str) -> Any:
-        return client_rng(self.work, self.client_id, purpose, *narrower)
-
-
-def results_of(
-    work: ClientWork,
-    finished: Sequence[ClientBatches],
-    sums: Contribution,
-    each: Sequence[Unsummed],
-) -> ClientResults:
-    """`sums` is over the clients that finished, and `each` has an entry for every one of them."""
-    weights = {batches.client_id: batches.weight(work.weighting) for batches in finished}
-    results = ClientResults(
-        finished=[*weights],
-        weights=weights,
-        total_weight=sum(weights.values()),
-        delta=sums.delta,
-        extras=sums.extras,
-        statistics=sums.statistics,
-        counts=sums.counts,
-        metric_sums=[np.asarray(total, np.float64) for total in sums.metric_sums],
-        num_examples=sum(int(own.num_examples) for own in each),
-        blank_example=finished[0].blank_example,
-    )
-    for batches, own in zip(finished, each, strict=True):
-        if own.loss_sum is not None:
-            results.losses[batches.client_id] = float(own.loss_sum) / int(own.num_examples)
-        if own.update_norm is not None:
-            results.update_norms[batches.client_id] = float(own.update_norm)
-        if own.metrics:
-            results.own_metrics[batches.client_id] = {k: float(v) for k, v in own.metrics.items()}
-        if own.delta is not None:
-            results.each_delta[batches.client_id] = own.delta
-        if own.others is not None:
-            results.each_others[batches.client_id] = own.others
-        if own.state is not None:
-            results.client_states[batches.client_id] = own.state
-    return results

@@ -1,11 +1,9 @@
 """Runs blocks of clients as traced programs, each on one of JAX's devices."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import logging
-import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,24 +15,25 @@ from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork, client_rng
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.blocks import blocks_of_width
-from fedtrain.backends.contribution import Contribution, Unsummed
+from fedtrain.backends.contribution import Contribution
 from fedtrain.backends.jax import examples, kernels, local_training, memory, widths
 from fedtrain.backends.jax.block import (
     Block,
     CannotPadError,
     Needs,
     PerClient,
-    Shared,
     changed,
     first_of,
 )
+from fedtrain.backends.jax.gathering import Gatherer
 from fedtrain.backends.jax.gpu import Gpu
 from fedtrain.backends.jax.local_training import BatchSizes, Schedule
 from fedtrain.backends.jax.model import JaxModel
-from fedtrain.backends.jax.programs import Programs, explaining_traces, in_order, signature_of
+from fedtrain.backends.jax.programs import explaining_traces, in_order, signature_of
+from fedtrain.backends.jax.runner import Runner
 from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
-from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer, results_of
+from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer
 from fedtrain.core.arrays import library_of
 from fedtrain.core.device import HOST, Device, on_host
 from fedtrain.core.identity import identity_of
@@ -44,39 +43,16 @@ from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
 
 _log = logging.getLogger(__name__)
 
-_SHARE_FOR_CLIENTS = 0.5  # Past this share of a card's memory, clients' states go to the host.
-
 
 class _Group(NamedTuple):
     """Clients of one block that can share a program, with their arrays on its device."""
 
-    runner: "_Runner"
+    runner: Runner
     clients: Sequence[ClientBatches]
     sizes: BatchSizes
     examples: Examples
     each: PerClient
     held: Any  # The `HeldExamples` that they come from, if `clients` have only stand-ins.
-
-
-class _Runner:
-    """One device, with its programs and its copy of what the server sent."""
-
-    def __init__(self, device: Any, on_gpu: bool) -> None:
-        self.programs = Programs(device)
-        # Two blocks at once would be no faster on a GPU, and would take twice the memory.
-        self.turn: Any = threading.Lock() if on_gpu else contextlib.nullcontext()
-        self.round: tuple[ClientWork, Shared, Hashable] | None = None
-
-    def put(self, nest: Any) -> Any:
-        """Moves what is not there yet. A scalar is sent faster as a program's argument."""
-        device = self.programs.device
-
-        def moved(leaf: Any) -> Any:
-            is_there = isinstance(leaf, jax.Array) and leaf.device == device
-            is_scalar = isinstance(leaf, int | float | np.generic)
-            return leaf if is_there or is_scalar else jax.device_put(leaf, device)
-
-        return jax.tree.map(moved, nest)
 
 
 class JaxTrainer(Trainer):
@@ -85,9 +61,12 @@ class JaxTrainer(Trainer):
         super().__init__(setup, self.initial_weights())
         kernels.accelerate(model, on_gpu)
         self._on_gpu = on_gpu
-        self._runners = [_Runner(device, on_gpu) for device in jax.local_devices()]
+        self._runners = [
+            Runner(device, on_gpu, self.initial_optimizer_state) for device in jax.local_devices()
+        ]
         self._programs = self._runners[0].programs
         self._server_device = Gpu(self._programs) if on_gpu else HOST
+        self._gatherer = Gatherer(self._runners[0], self._server_device, on_gpu)
         self.num_gpus = len(self._runners) if on_gpu else 0
         self._width = setup.clients_per_block or (
             widths.default_width(model, setup.local.batch_size) if on_gpu else 1
@@ -139,7 +118,7 @@ class JaxTrainer(Trainer):
         self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
     ) -> TrainingTotals:
         runner, sizes = self._runners[0], self._batch_sizes(batches, options.may_pad)
-        message = changed(self._of_round(work, runner)[0].message, start)
+        message = changed(runner.of_round(work)[0].message, start)
         data = examples.from_host(runner.programs, [batches], 1, self._on_gpu)
         schedule = first_of(Schedule.of([batches], sizes, 1))
         function = functools.partial(self._run_pass, options, sizes)
@@ -178,7 +157,7 @@ class JaxTrainer(Trainer):
     def _groups(
         self,
         work: ClientWork,
-        runner: _Runner,
+        runner: Runner,
         held: examples.HeldExamples | None,
         usable: Sequence[ClientBatches],
     ) -> list[_Group]:
@@ -199,7 +178,7 @@ class JaxTrainer(Trainer):
     def _group(
         self,
         work: ClientWork,
-        runner: _Runner,
+        runner: Runner,
         held: examples.HeldExamples | None,
         sizes: BatchSizes,
         clients: Sequence[ClientBatches],
@@ -223,8 +202,10 @@ class JaxTrainer(Trainer):
             for group in block.prepared:
                 with memory.explained(), group.runner.turn:
                     sums = self._run_group(work, group, block.sources, states)
-                    silent = ClientResults(silent=[one.client_id for one in group.clients])
-                    results = silent if sums is None else self._results(work, group, sums)
+                    if sums is None:
+                        results = ClientResults(silent=[one.client_id for one in group.clients])
+                    else:
+                        results = self._gatherer.results(work, group.runner, group.clients, sums)
                 yield results
 
     def _run_group(
@@ -235,7 +216,7 @@ class JaxTrainer(Trainer):
         states: Mapping[str, Any],
     ) -> Contribution | None:
         runner, clients, sizes, data, each, _ = group
-        shared, code = self._of_round(work, runner)
+        shared, code = runner.of_round(work)
         first = functools.cache(functools.partial(self._initial_client_state, work, code))
         own = [self.completed(work, clients[0], states.get(clients[0].client_id, {}), first)]
         if jax.tree.leaves(own):
@@ -282,57 +263,11 @@ class JaxTrainer(Trainer):
             schedules[epochs] = Schedule.of(steps, sizes[epochs], count)
         return each._replace(other_schedules=schedules), sizes
 
-    def _results(self, work: ClientWork, group: _Group, sums: Contribution) -> ClientResults:
-        """On a GPU, only a few numbers for each client come to the host."""
-        own = sums.own
-        large = sums.delta, sums.extras, sums.statistics, (own.delta, own.state, own.others)
-        if not self._on_gpu:
-            large = on_host(large)
-        elif group.runner is not self._runners[0]:
-            large = self._runners[0].put(large)
-        delta, extras, statistics, stacked = large
-        kept = self._apart(stacked, len(sums.is_finite))
-        # Read last, since this waits for the device.
-        small = sums.is_finite, sums.counts, sums.metric_sums, own[:4]
-        is_finite, counts, metric_sums, (losses, norms, sizes, metrics) = on_host(small)
-
-        places = np.flatnonzero(is_finite[: len(group.clients)]).tolist()
-        results = ClientResults()
-        if places:
-            each = [
-                Unsummed(
-                    None if losses is None else losses[i],
-                    norms[i],
-                    sizes[i],
-                    {name: values[i] for name, values in metrics.items()},
-                    *kept[i],
-                )
-                for i in places
-            ]
-            finished = [group.clients[place] for place in places]
-            totals = Contribution(delta, extras, statistics, counts, metric_sums)
-            results = results_of(work, finished, totals, each)
-        results.non_finite = [
-            one.client_id for one, ok in zip(group.clients, is_finite, strict=False) if not ok
-        ]
-        return results
-
-    def _apart(self, stacked: Any, count: int) -> list[Any]:
-        """Returns each client's part as a copy, since a view would keep the block's in memory."""
-        if not (arrays := jax.tree.leaves(stacked)):
-            return [in_order(stacked, dict)] * count
-        size, device = sum(array.nbytes for array in arrays), self._server_device
-        if self._on_gpu and not memory.has_room_to_keep(
-            self._programs.device, size, _SHARE_FOR_CLIENTS
-        ):
-            stacked, device = on_host(stacked), HOST
-        return in_order(device.run(_unstacked, stacked, count=count), dict)
-
     def _initial_client_state(self, work: ClientWork, code: Hashable) -> Any:
         make = work.algorithm.initial_client_state
         if not self._on_gpu or not has_mark(make, traceable):
             return work.initial_client_state
-        weights = self._of_round(work, self._runners[0])[0].message.trainable
+        weights = self._runners[0].of_round(work)[0].message.trainable
         return self._programs.run((code, "first state"), lambda w: in_order(make(w)), weights)
 
     def _trace_pass(
@@ -346,23 +281,6 @@ class JaxTrainer(Trainer):
         assert self._model is not None
         steps = LocalSteps(self._model, self.setup, options)
         return local_training.run_pass(steps, sizes, message, data, schedule)
-
-    def _of_round(self, work: ClientWork, runner: _Runner) -> tuple[Shared, Hashable]:
-        """Returns what a round's blocks share, on the device, and a key for its traced code."""
-        with KERAS_LOCK:
-            if runner.round is None or runner.round[0] is not work:
-                message = ServerMessage.of(work, self.initial_optimizer_state)
-                if runner.round:
-                    message = _without_copying_again(message, *runner.round[:2])
-                message = message._replace(learning_rate=np.float32(work.learning_rate))
-                states = (
-                    (work.algorithm_state, work.aggregator_state) if work.is_traceable else ((), ())
-                )
-                shared = Shared(message, np.int32(work.round_num), *in_order(states))
-                method = identity_of(work.algorithm), work.aggregator, work.split
-                code = method, work.seed, work.keeps_each
-                runner.round = work, runner.put(shared), code
-            return runner.round[1:]
 
     def _batch_sizes(self, batches: ClientBatches, may_pad: bool) -> BatchSizes:
         model = self.model_for(batches.examples)
@@ -385,17 +303,5 @@ def _filled(values: list[Any], count: int) -> list[Any]:
     return values + values[-1:] * (count - len(values))
 
 
-def _without_copying_again(new: ServerMessage, work: ClientWork, sent: Shared) -> ServerMessage:
-    """Takes frozen weights and the optimizer's first state from the last round's copies."""
-    before = zip(work.weights.non_trainable.values(), sent.message.non_trainable, strict=True)
-    copies = {id(weight): copy for weight, copy in before}
-    non_trainable = [copies.get(id(weight), weight) for weight in new.non_trainable]
-    return new._replace(non_trainable=non_trainable, optimizer_state=sent.message.optimizer_state)
-
-
 def _stacked(nests: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: library_of(leaves[0]).stack(leaves), *in_order(nests))
-
-
-def _unstacked(nest: Any, count: int) -> list[Any]:
-    return [jax.tree.map(lambda a, i=i: library_of(a).array(a[i]), nest) for i in range(count)]

@@ -11,14 +11,14 @@ from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
-from fedtrain.backends.contribution import Contribution, Unsummed
+from fedtrain.backends.contribution import Contribution, Unsummed, results_of
 from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import internals, kernels
 from fedtrain.backends.tensorflow.block import BlockFunction
 from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 from fedtrain.backends.tensorflow.model import TensorFlowModel
-from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer, results_of
+from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Examples, take_rows
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
