@@ -10,6 +10,7 @@ import numpy as np
 from fedtrain.algorithms import kept
 from fedtrain.algorithms.checks import as_names, conform
 from fedtrain.algorithms.fedavg import FedAvg
+from fedtrain.core import user_code
 from fedtrain.core.arrays import writable_copy
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import UsageError
@@ -110,10 +111,13 @@ def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeig
         return model
     model, own, server_state = on_host((model, own, state.algorithm_state["server"]))
     weights = [*model.trainable.values()]
+    source = f"{type(algorithm).__name__}.personal_weights"
     if (client_state := own.get(kept.ALGORITHM)) is None:
-        client_state = algorithm.initial_client_state(weights)
-    chosen = algorithm.personal_weights(*writable_copy((weights, server_state, client_state)))
-    chosen = conform(chosen, weights, f"{type(algorithm).__name__}.personal_weights")
+        with user_code.blaming(f"{type(algorithm).__name__}.initial_client_state"):
+            client_state = algorithm.initial_client_state(weights)
+    with user_code.blaming(source + ", for a client without a state," * (client_state is None)):
+        chosen = algorithm.personal_weights(*writable_copy((weights, server_state, client_state)))
+    chosen = conform(chosen, weights, source)
     trainable = dict(zip(model.trainable, chosen, strict=True))
     return _replaced(model, trainable | own.get(kept.STATISTICS, {}))
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedtrain.algorithms.attacks.base import Attack
 from fedtrain.algorithms.checks import pair
 from fedtrain.core import user_code
-from fedtrain.core.arrays import read_only
+from fedtrain.core.arrays import read_only, writable_copy
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_rng, derive_seed
 from fedtrain.data.clients import Client, Examples, map_examples
@@ -54,12 +54,22 @@ class Attackers:
         with user_code.blaming_a_file(self.flag):
             returned = self.attack.poison(x, y, num_classes, rng)
         poisoned = pair(returned, source, "(x, y)")
-        found, expected = map_examples(np.shape, poisoned), map_examples(np.shape, (x, y))
-        if found != expected:
-            raise UsageError(
-                f"{source} gave the shapes {found!s:.200}. It must keep them: {expected}."
-            )
-        return *map_examples(functools.partial(_like, source), (x, y), poisoned), *others
+        return *_conformed(poisoned, (x, y), source), *others
+
+    def trigger(self, x: Any) -> tuple[Any, Any]:
+        """Returns the inputs with the backdoor's trigger, and the class that they should get."""
+        with user_code.blaming_a_file(self.flag):
+            returned = self.attack.trigger(writable_copy(x))
+        source = f"{type(self.attack).__name__}.trigger"
+        triggered, target = pair(returned, source, "(x, class)")
+        return _conformed(triggered, x, source), target
+
+
+def _conformed(new: Any, old: Any, source: str) -> Any:
+    found, expected = map_examples(np.shape, new), map_examples(np.shape, old)
+    if found != expected:
+        raise UsageError(f"{source} gave the shapes {found!s:.200}. It must keep them: {expected}.")
+    return map_examples(functools.partial(_like, source), old, new)
 
 
 def _like(source: str, old: np.ndarray, new: Any) -> np.ndarray:
