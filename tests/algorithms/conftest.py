@@ -1,9 +1,11 @@
 import pytest
 
+from fedtrain.algorithms.work import ClientWork
 from fedtrain.assembly.process import client_setup, federated_process, method_of_keywords
 from fedtrain.backends.settings import BackendSettings
 from fedtrain.engines.threads import ThreadEngine
 from tests.algorithms.problem import network
+from tests.support import BACKEND
 
 
 @pytest.fixture(scope="session")
@@ -14,10 +16,19 @@ def make_process(backend):
     """
     trainers, engines = {}, {}
 
-    def make(own_algorithm=None, workers=2, num_clients=10, seed=0, clients_per_block=4, **flags):
+    def make(
+        own_algorithm=None,
+        workers=2,
+        num_clients=10,
+        seed=0,
+        clients_per_block=4,
+        model=network,
+        **flags,
+    ):
         method = method_of_keywords(flags | ({"algorithm": own_algorithm} if own_algorithm else {}))
-        setup = client_setup(method, network, 0, BackendSettings(backend.name, clients_per_block))
+        setup = client_setup(method, model, 0, BackendSettings(backend.name, clients_per_block))
         key = (
+            model,
             setup.local,
             setup.clients_per_block,
             method.client.optimizer,
@@ -32,3 +43,10 @@ def make_process(backend):
     yield make
     for engine in engines.values():
         engine.close()
+
+
+@pytest.fixture(params=["traced", "untraced"] if BACKEND == "jax" else ["untraced"])
+def either_way(request, monkeypatch):
+    """Runs a test in traced blocks too, where the backend has them."""
+    if request.param == "untraced":
+        monkeypatch.setattr(ClientWork, "untraceable", ["The method"])

@@ -1,16 +1,20 @@
 """Every algorithm, optimizer and aggregator goes through the same tests, on both backends."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import fedtrain
 from fedtrain.algorithms import catalog
+from fedtrain.algorithms.aggregators.catalog import COMBINERS, STAGES
+from fedtrain.algorithms.personal import model_of
 from fedtrain.algorithms.sampling import sample_cohort
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.core.nest import arrays_in, layout
 from fedtrain.optimizers.catalog import SERVER_OPTIMIZERS
 from fedtrain.optimizers.settings import SCHEDULES
-from tests.algorithms import problem
+from tests.algorithms import normed, problem
 from tests.algorithms.problem import bits, train, vector
 from tests.support import read_results
 
@@ -53,6 +57,14 @@ TABLE = {
         "algorithm": "mime_lite",
         **client("adamax", 0.01, "client_adamax_epsilon=0.03"),
     },
+    "fednova": {"algorithm": "fednova"},
+    "feddyn": {"algorithm": "feddyn"},
+    "moon": {"algorithm": "moon"},
+    "fedsam": {"algorithm": "fedsam"},
+    "fedper": {"algorithm": "fedper"},
+    "fedrep": {"algorithm": "fedrep"},
+    "fedbn": {"algorithm": "fedbn", "model": normed.network},
+    "ditto": {"algorithm": "ditto"},
     "uniform": {"client_weighting": "uniform"},
     "tokens": {"client_weighting": "tokens"},
     "dropout": {"client_dropout_rate": 0.3},
@@ -87,6 +99,13 @@ TABLE = {
     "median": {"aggregator": "median"},
     "trimmed_mean": {"aggregator": "trimmed_mean"},
     "krum": {"aggregator": "krum"},
+    "geometric_median": {"aggregator": "geometric_median"},
+    "top_k": {"aggregator": "top_k", "top_k_fraction": 0.1},
+    "label_flip": {"attack": "label_flip", "aggregator": "median"},
+    "sign_flip": {"attack": "sign_flip", "aggregator": "geometric_median"},
+    "ipm": {"attack": "ipm", "ipm_epsilon": 0.1},
+    "alie": {"attack": "alie", "alie_z": 0.5, "aggregator": "top_k", "top_k_fraction": 0.5},
+    "backdoor": {"attack": "backdoor", "backdoor_scale": 1},
     "quantization": {"quantization_bits": 3},
     "long chain": {"aggregator": "robust+trimmed_mean", "quantization_bits": 8},
     "private, fixed clip": {"dp_noise_multiplier": 0.1, "dp_clip_norm": 0.5},
@@ -103,20 +122,28 @@ def cohort(round_num):
     return sample_cohort(problem.population(), 5, 0, round_num)
 
 
+def accuracy(process, state):
+    """That of one client's model, which for most methods is the server's."""
+    model = model_of(process.method.algorithm, state, cohort(20)[0].id)
+    if model.non_trainable:
+        return normed.accuracy(model)
+    return problem.accuracy(dataclasses.replace(state, model=model))
+
+
 def test_the_table_is_complete(make_process):
     used = set()
     for flags in TABLE.values():
         used |= {value for value in flags.values() if isinstance(value, str)}
         used |= {link.name for link in make_process(**flags).method.aggregator.links}
     defaults = {"fedavg", "constant"}
-    named = (catalog.ALGORITHMS, catalog.STAGES, catalog.COMBINERS, SERVER_OPTIMIZERS)
+    named = (catalog.ALGORITHMS, catalog.ATTACKS, STAGES, COMBINERS, SERVER_OPTIMIZERS)
     assert set().union(*named, SCHEDULES) - defaults <= used
 
 
 def test_it_learns(make_process, flags):
     process = make_process(**flags)
-    assert problem.accuracy(process.initialize()) < 0.25
-    assert problem.accuracy(fedtrain.run(process, cohort, 20)) > 0.8
+    assert accuracy(process, process.initialize()) < 0.25
+    assert accuracy(process, fedtrain.run(process, cohort, 20)) > 0.8
 
 
 def test_it_resumes_bit_for_bit(make_process, flags, tmp_path):
@@ -167,7 +194,7 @@ def test_a_traced_block_equals_its_clients_trained_alone(jax, make_process, flag
     process = make_process(**flags)
     start, _ = train(process, clients[:3], 1)  # So that there are states, for some clients.
     together, metrics = process.next(start, clients)
-    monkeypatch.setattr(ClientWork, "is_traceable", False)
+    monkeypatch.setattr(ClientWork, "untraceable", ["The method"])
     alone, expected = process.next(start, clients)
 
     for name in ("sampled_clients", "finished_clients", "client_reasons"):

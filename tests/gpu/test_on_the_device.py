@@ -51,6 +51,16 @@ class WithNumpy(fedtrain.FedAvg):
         {"aggregator": "zeroing+clipping+trimmed_mean", "server_optimizer": "rmsprop"},
         {"aggregator": "krum", "krum_selected": 2, "algorithm": WithNumpy},
         {"server_optimizer": "flars"},
+        {
+            "model_fn": with_batch_norm,
+            "algorithm": "fedrep",
+            "aggregator": "top_k+geometric_median",
+        },
+        {"model_fn": with_batch_norm, "algorithm": "ditto", "attack": "backdoor"},
+        pytest.param({"algorithm": "fednova", "attack": "alie"}, marks=pytest.mark.gpu),
+        pytest.param({"algorithm": "feddyn", "attack": "label_flip"}, marks=pytest.mark.gpu),
+        pytest.param({"algorithm": "moon", "attack": "ipm"}, marks=pytest.mark.gpu),
+        pytest.param({"algorithm": "fedsam", "attack": "sign_flip"}, marks=pytest.mark.gpu),
         pytest.param({"algorithm": "mime_lite", "client_optimizer": "adam"}, marks=pytest.mark.gpu),
         pytest.param({"aggregator": "median", "algorithm": "fedprox"}, marks=pytest.mark.gpu),
     ],
@@ -58,6 +68,7 @@ class WithNumpy(fedtrain.FedAvg):
 )
 def test_the_server_computes_there_what_numpy_does(gpu, monkeypatch, flags):
     cohort = [*problem.uneven_clients(), problem.nan_client(), problem.empty_client()]
+    flags = flags | ({"attacker_fraction": 0.4} if "attack" in flags else {})
     with process_of(**flags) as process:
         state, metrics = problem.train(process, cohort, 2)
     monkeypatch.setattr(gpu, "gpus", [])

@@ -1,0 +1,51 @@
+"""Methods, aggregators and attacks on Ray against the local engine. All share two actors."""
+
+import contextlib
+
+import pytest
+
+import fedtrain
+from fedtrain.algorithms.sampling import sample_cohort
+from fedtrain.assembly.process import client_setup, federated_process, method_of_keywords
+from fedtrain.backends.settings import BackendSettings
+from fedtrain.engines.ray.engine import RayEngine
+from fedtrain.engines.threads import ThreadEngine
+from tests.algorithms import normed, own_parts, problem
+from tests.algorithms.problem import bits
+
+TABLE = [
+    {"algorithm": "fednova", "attack": "alie"},
+    {"algorithm": "feddyn", "attack": "label_flip"},
+    {"algorithm": "moon", "aggregator": "top_k"},
+    {"algorithm": "fedsam", "aggregator": "geometric_median"},
+    {"algorithm": "fedper", "attack": "ipm"},
+    {"algorithm": "fedrep", "attack": "sign_flip", "aggregator": "top_k"},
+    {"algorithm": "fedbn", "aggregator": [own_parts.Smoothing, own_parts.Seniority]},
+    {"algorithm": "ditto", "attack": "backdoor"},
+]
+
+
+@pytest.fixture(scope="module")
+def engines(backend, cluster):
+    setup = client_setup(method_of_keywords({}), normed.network, 0, BackendSettings(backend.name))
+    with (
+        contextlib.closing(ThreadEngine(backend.trainer(setup), 1)) as local,
+        contextlib.closing(RayEngine(backend, setup, cluster.address, 2)) as remote,
+    ):
+        yield local, remote
+
+
+@pytest.mark.parametrize("flags", TABLE, ids=lambda flags: flags["algorithm"])
+def test_ray_gives_the_local_bits(engines, flags):
+    method = method_of_keywords(flags | ({"attacker_fraction": 0.4} if "attack" in flags else {}))
+    clients = problem.population()
+    local, remote = (
+        fedtrain.run(
+            federated_process(engine, method, 0, len(clients)),
+            lambda round_num: sample_cohort(clients, 6, 0, round_num),
+            3,
+        )
+        for engine in engines
+    )
+    assert local.non_finite_rounds == 0
+    assert bits(local) == bits(remote)
