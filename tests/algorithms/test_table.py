@@ -191,14 +191,15 @@ def test_the_number_of_workers_changes_no_bit(make_process, name):
 def test_a_traced_block_equals_its_clients_trained_alone(jax, make_process, flags, monkeypatch):
     """Uneven clients with short batches, in blocks of four; and one at a time, on NumPy arrays."""
     clients = [fedtrain.ArrayClient(c.id, c.x, c.y) for c in problem.uneven_clients()]
-    process = make_process(**flags)
+    process = make_process(**flags, **({"attacker_fraction": 0.4} if "attack" in flags else {}))
     start, _ = train(process, clients[:3], 1)  # So that there are states, for some clients.
     together, metrics = process.next(start, clients)
     monkeypatch.setattr(ClientWork, "untraceable", ["The method"])
     alone, expected = process.next(start, clients)
 
-    for name in ("sampled_clients", "finished_clients", "client_reasons"):
-        assert metrics.pop(name) == expected.pop(name)
+    assert metrics.get("num_attackers") != 0
+    for name in ("sampled_clients", "finished_clients", "client_reasons", "client_is_attacker"):
+        assert metrics.pop(name, None) == expected.pop(name, None)
     for name in ("client_losses", "client_update_norms"):
         found, wanted = (np.array(each.pop(name), float) for each in (metrics, expected))
         np.testing.assert_allclose(found, wanted, rtol=1e-5)

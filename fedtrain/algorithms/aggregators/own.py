@@ -119,7 +119,7 @@ class OwnStage(_OwnLink):
             raise UsageError(
                 f"{self.name}.encoded_bytes gave {size!r:.60}. Give a number of bytes."
             )
-        return math.ceil(size)
+        return math.ceil(float(size))
 
 
 class OwnCombiner(_OwnLink, LastLink):
