@@ -6,8 +6,9 @@ from typing import Any
 
 from fedtrain.core.state import ServerState
 
-# A client's values by slot, without those that it has none for. In the state, a slot is a dict by
-# client id.
+# A client's values by slot, without those that it has none for. In the state, a slot is a mapping
+# by client id: a dict, which the loop replaces with a `ClientStates` once it is large. Reading a
+# value of that may read the disk, and `|` does not copy it.
 Kept = dict[str, Any]
 
 ALGORITHM = "clients"  # The algorithm's `client_state`.

@@ -7,10 +7,12 @@ from typing import Any
 
 from fedtrain.algorithms.aggregators.chain import Chain
 from fedtrain.algorithms.catalog import OWN_CLASSES
+from fedtrain.algorithms.kept import SLOTS
 from fedtrain.algorithms.method import Method
 from fedtrain.algorithms.round import FederatedProcess
 from fedtrain.assembly import own_classes, own_flags, privacy
 from fedtrain.assembly.config import is_ours
+from fedtrain.assembly.disk_forecast import DiskForecast
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
@@ -85,6 +87,10 @@ def run(
         prefix = reading.prefix_in_use(folder, settings.checkpoint_prefix)
         settings = dataclasses.replace(settings, checkpoint_prefix=prefix)
     uses_gpu = isinstance(process, FederatedProcess) and process.engine.uses_gpu
+    # A user's subclass may treat the clients' states as the dicts that they have always been.
+    is_federated = isinstance(process, FederatedProcess) and _is_ours(process)
+    if folder and is_federated:
+        views = [*views, DiskForecast(process, settings)]
     return rounds.run(
         process.on_device() if uses_gpu else support.adapt(process),
         client_datasets_fn,
@@ -101,6 +107,7 @@ def run(
         read_foreign=saved_models.read_checkpoint,
         changeable=_changeable_part(process),
         as_numpy=on_host if uses_gpu else lambda state: state,
+        client_slots=SLOTS if is_federated else (),
     )
 
 
@@ -124,9 +131,13 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
     return {**settings, **own_flags.to_check({*settings, "model"})}
 
 
+def _is_ours(process: Any) -> bool:
+    return type(process).__module__.startswith("fedtrain.")
+
+
 def _changeable_part(process: Any) -> Callable[[Any], Any]:
     """Of our processes' states, a user's code gets hold of the method's parts alone."""
-    if not type(process).__module__.startswith("fedtrain."):
+    if not _is_ours(process):
         return lambda state: state
     if isinstance(process, FederatedProcess) and _own_classes(process.method):
         return lambda state: (state.algorithm_state, state.aggregator_state)

@@ -5,8 +5,11 @@ Here the one copy that protects a save from the next round is also the file's co
 """
 
 import json
+from typing import Any, NamedTuple
 
 import numpy as np
+
+ARRAYS = "arrays.safetensors"
 
 _TYPE_NAMES = {
     "|b1": "BOOL",
@@ -15,6 +18,14 @@ _TYPE_NAMES = {
     **{f"<f{size}": f"F{8 * size}" for size in (2, 4, 8)},
 }
 _ALIGNMENT = 64
+
+
+class Tensor(NamedTuple):
+    """An array as a file has it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | memoryview
 
 
 class Workspace:
@@ -44,9 +55,7 @@ def pack(arrays: dict[str, np.ndarray], workspace: Workspace) -> memoryview:
             "shape": array.shape if type_name else [array.nbytes],
             "data_offsets": [starts[name], end],
         }
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
-    header = len(text).to_bytes(8, "little") + text
+    header = _header(entries)
 
     content = workspace.take(len(header) + end)
     content[: len(header)] = np.frombuffer(header, np.uint8)
@@ -57,6 +66,47 @@ def pack(arrays: dict[str, np.ndarray], workspace: Workspace) -> memoryview:
                 content[start : start + array.nbytes] = 0
             np.ndarray(array.shape, array.dtype, content, start)[...] = array
     return content.data
+
+
+def join(tensors: dict[str, Tensor]) -> list[bytes | memoryview]:
+    """Returns a file's content in pieces, and copies nothing."""
+    names = sorted(tensors, key=lambda name: -int(tensors[name].dtype.lstrip("BFILOU") or 8))
+    entries, end = {}, 0
+    for name in names:
+        dtype, shape, data = tensors[name]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + len(data)]}
+        end += len(data)
+    return [_header(entries), *(tensors[name].data for name in names)]
+
+
+def _header(entries: dict[str, Any]) -> bytes:
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def bytes_of(array: np.ndarray) -> bytes | memoryview:
+    """Returns the array's data in C order, uncopied if it lies so."""
+    if not array.nbytes:
+        return b""
+    if array.dtype.names:  # Padding between fields is not copied.
+        padded = np.zeros(array.shape, array.dtype)
+        padded[...] = array
+        array = padded
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def tensor_of(array: np.ndarray) -> Tensor:
+    type_name = _TYPE_NAMES.get(array.dtype.str)
+    return Tensor(type_name or "U8", array.shape if type_name else (array.nbytes,), bytes_of(array))
+
+
+def tensors_in(content: memoryview) -> dict[str, Tensor]:
+    entries = json.loads(bytes(content[8 : 8 + int.from_bytes(content[:8], "little")]))
+    return {
+        name: Tensor(entries[name]["dtype"], tuple(entries[name]["shape"]), data.data)
+        for name, data in unpack(content).items()
+    }
 
 
 def unpack(content: bytes | memoryview) -> dict[str, np.ndarray]:

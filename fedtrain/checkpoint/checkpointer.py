@@ -5,14 +5,15 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 from fedtrain.checkpoint import changes, recovery
 from fedtrain.checkpoint.array_file import Workspace
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.format import Snapshot
 from fedtrain.checkpoint.settings import CheckpointSettings
+from fedtrain.checkpoint.shelf import Shelf
+from fedtrain.checkpoint.snapshot import Changeable, Sharing, Snapshot
 from fedtrain.checkpoint.store import CheckpointStore
 from fedtrain.core.errors import FedtrainError
 from fedtrain.storage.folder import RunFolder
@@ -32,8 +33,15 @@ class Checkpointer:
     saves = True
 
     def __init__(
-        self, folder: RunFolder, settings: CheckpointSettings, read_foreign: ForeignReader
+        self,
+        folder: RunFolder,
+        settings: CheckpointSettings,
+        read_foreign: ForeignReader,
+        changeable: Changeable = lambda state: state,
+        client_slots: Sequence[str] = (),
     ) -> None:
+        """`client_slots` are the parts of a state's `algorithm_state` that are by client id."""
+        self._sharing, self._client_slots = Sharing(Shelf(folder), changeable), client_slots
         self._settings, self._read_foreign = settings, read_foreign
         every, rounds = settings.keep_every, settings.rounds_per_checkpoint
         if every and (not rounds or every % rounds):
@@ -86,13 +94,24 @@ class Checkpointer:
         )
         if checkpoint:
             self._newest_round = checkpoint.round_num
+            self._sharing.go_on_from(checkpoint.state)
             self._prune(checkpoint.round_num)  # Before any write, so that it can free a full disk.
         self._saved_at = time.monotonic()
         return checkpoint
 
     def renew(self, checkpoint: Checkpoint) -> None:
         """Saves the round that the job resumed from again, now that the run ends there."""
-        self.store.renew(Snapshot.take(checkpoint, self.store.prefix, self._workspace))
+        if not self.store.has_parts(checkpoint.round_num):
+            self._sharing.last_digests = set()  # No round has passed, so nothing has lasted.
+        self.store.renew(self._snapshot(checkpoint))
+
+    def shelve(self, state: Any) -> Any:
+        """Returns an equal state, whose idle clients take no memory once they are many."""
+        at_once = self._sharing.changeable(state) is not None
+        return self._sharing.shelf.take_over(state, self._client_slots, at_once)
+
+    def _snapshot(self, checkpoint: Checkpoint) -> Snapshot:
+        return Snapshot.take(checkpoint, self.store.prefix, self._workspace, self._sharing)
 
     def _prune(self, round_num: int) -> None:
         self.store.prune(self._settings.keep_checkpoints, round_num, self._settings.keep_every)
@@ -112,7 +131,7 @@ class Checkpointer:
         """Returns once the state is copied or, with `wait`, durable. A round is saved only once."""
         self._wait()
         if checkpoint.round_num > self._newest_round:
-            snapshot = Snapshot.take(checkpoint, self.store.prefix, self._workspace)
+            snapshot = self._snapshot(checkpoint)
             self._in_flight = self._writer.submit(self._write, snapshot, checkpoint.round_num)
             self._newest_round, self._saved_at = checkpoint.round_num, time.monotonic()
         if wait:
@@ -167,6 +186,9 @@ class NoCheckpoints:
 
     def renew(self, checkpoint: Checkpoint) -> None:
         pass
+
+    def shelve(self, state: Any) -> Any:
+        return state
 
     def is_due(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.finished  # So that views get the hooks' last results.

@@ -20,6 +20,8 @@ import xxhash
 
 from fedtrain.checkpoint import frames
 from fedtrain.core import nest
+from fedtrain.core.arrays import read_only
+from fedtrain.core.client_states import ClientStates
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights, ServerState
 
@@ -31,8 +33,10 @@ _MAX_FIELDS = 1000
 class Encoder:
     """Encodes nests, and gathers their arrays, uncopied, under the names that the nodes give."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_client: dict[str, ClientStates] | None = None) -> None:
+        """With `by_client`, the state's `ClientStates` are gathered there, unread."""
         self.arrays: dict[str, np.ndarray] = {}
+        self.by_client = by_client
 
     def encode(self, value: Any, path: str) -> Any:
         kind = type(value)
@@ -48,6 +52,8 @@ class Encoder:
             return {"scalar": self._array(np.asarray(value), path)}
         if isinstance(value, np.ndarray) and not hasattr(value, "mask"):
             return self._array(np.asarray(value), path)
+        if kind is ClientStates and (node := self._clients(value, path)):
+            return node
         if isinstance(value, Mapping):
             pairs = [
                 [self.encode(key, path), self.encode(item, f"{path}/{key}")]
@@ -59,6 +65,14 @@ class Encoder:
             tag = "named_tuple" if isinstance(value, tuple) else "record"
             return {tag: [kind.__name__, fields]}
         return self._rarer(value, path)
+
+    def _clients(self, states: ClientStates, path: str) -> Any:
+        if self.by_client is None or not path.startswith("state/") or path in self.by_client:
+            return None
+        if not all(type(client_id) is str for client_id in states.recent):
+            return None
+        self.by_client[path] = states
+        return {"by_client": path}
 
     def _rarer(self, value: Any, path: str) -> Any:
         if isinstance(value, enum.Enum):
@@ -111,6 +125,17 @@ class Encoder:
         return {"array": [name, spec, shape, order]}
 
 
+class _Fingerprinter(Encoder):
+    def _clients(self, states: ClientStates, path: str) -> Any:
+        """What has been stored cannot change."""
+        return [id(states), self.encode({i: states[i] for i in states.recent}, path)]
+
+
+def address_of(array: np.ndarray) -> tuple[Any, ...]:
+    """Arrays that exist at one time and have the same address are equal."""
+    return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
 class Fingerprint(NamedTuple):
     digest: int
     num_bytes: int
@@ -118,7 +143,7 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(value: Any) -> Fingerprint:
     """Returns what tells a nest from any other, without copying its arrays."""
-    encoder = Encoder()
+    encoder = _Fingerprinter()
     try:
         text = json.dumps(encoder.encode(value, "state")).encode()
     except RecursionError:
@@ -129,6 +154,18 @@ def fingerprint(value: Any) -> Fingerprint:
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     num_bytes = len(text) + sum(array.nbytes for array in encoder.arrays.values())
     return Fingerprint(digest.intdigest(), num_bytes)
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """Whether two nests would be saved alike. An array that both have is not read."""
+    left, right = _Fingerprinter(), _Fingerprinter()
+    try:
+        if json.dumps(left.encode(one, "state")) != json.dumps(right.encode(other, "state")):
+            return False
+    except RecursionError:
+        raise containing_itself() from None
+    pairs = zip(left.arrays.values(), right.arrays.values(), strict=True)
+    return all(address_of(a) == address_of(b) or fingerprint(a) == fingerprint(b) for a, b in pairs)
 
 
 def containing_itself() -> UsageError:
@@ -142,8 +179,30 @@ def _unsupported(path: str, what: str) -> UsageError:
     )
 
 
-def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """Builds the nest that `node` describes, using up `arrays`, the bytes of each by name."""
+class Arrays(dict[str, np.ndarray]):
+    """The bytes of each array by name, and what else nodes refer to."""
+
+    def __init__(self, skips: bool = False) -> None:
+        super().__init__()
+        self.skips = skips  # Whether what is absent was left unread, and decodes as None.
+        self.num_skipped = 0
+        self.by_client: dict[str, ClientStates] = {}
+        self.aliases: dict[str, str] = {}
+        self._decoded: dict[str, np.ndarray] = {}
+
+    def array(self, name: str, spec: Any, shape: list[int], order: Any) -> np.ndarray | None:
+        dtype = _dtype(spec)
+        if self.skips and name not in self:
+            self.num_skipped += 1
+            return None
+        if name in self.aliases:
+            return read_only(self._decoded[self.aliases[name]])
+        self._decoded[name] = _array(self.pop(name), dtype, shape, order)
+        return self._decoded[name]
+
+
+def decode(node: Any, arrays: Arrays) -> Any:
+    """Builds the nest that `node` describes, using up `arrays`."""
     if isinstance(node, list):
         return [decode(item, arrays) for item in node]
     if not isinstance(node, dict):
@@ -153,10 +212,14 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         name, fields = body
         kind = _record_class(name, tuple(fields), tag == "named_tuple")
         return nest.new_record(kind, {key: decode(item, arrays) for key, item in fields.items()})
+    num_skipped = arrays.num_skipped
     body = decode(body, arrays)
     if tag == "array":
-        name, spec, shape, order = body
-        return _array(arrays.pop(name), _dtype(spec), shape, order)
+        return arrays.array(*body)
+    if tag == "by_client":
+        return arrays.by_client.get(body) if arrays.skips else arrays.by_client[body]
+    if arrays.num_skipped > num_skipped and tag in ("bytes", "scalar", "generator", "frame"):
+        return None
     if tag not in _BUILDERS:
         raise ValueError(f"unknown node {tag[:40]!r}")
     return _BUILDERS[tag](body)

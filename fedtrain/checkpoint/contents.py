@@ -6,6 +6,22 @@ from typing import Any
 
 from fedtrain.checkpoint.history import History, Row
 
+# The fields of `Checkpoint` that the manifest holds as nests, and the types they must have.
+FIELDS: dict[str, Any] = {
+    "total_rounds": int | None,
+    "stopped": bool,
+    "elapsed_secs": float,
+    "config": dict,
+    "environment": dict,
+    "events": tuple,
+    "initial_layout": dict | None,
+    "state": object,
+    "hook_results": dict,
+    "assets": object,
+}
+# These may be missing from a manifest.
+LATER_FIELDS: dict[str, Any] = {"run_id": str, "hook_roster": dict, "before_hooks": dict}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:

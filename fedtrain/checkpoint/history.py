@@ -9,6 +9,8 @@ from typing import Any
 
 Row = dict[str, Any]
 
+HISTORY = "history.jsonl"
+
 _BLOCK_BYTES = 2**16
 _BLANK = "null,"
 _MANY_COLUMNS = 200

@@ -5,7 +5,7 @@ import dataclasses
 import time
 from typing import Any
 
-from fedtrain.checkpoint import format, manifest, reading
+from fedtrain.checkpoint import format, loading, manifest, reading
 from fedtrain.checkpoint.errors import (
     CorruptCheckpointError,
     ForeignCheckpointError,
@@ -48,7 +48,7 @@ def verify(folder: RunFolder) -> list[Verdict]:
 
 def _judge(folder: RunFolder, round_num: int | None, name: str) -> Verdict | None:
     try:
-        round_num = format.read(folder, name, round_num).round_num
+        round_num = format.read(folder, name, round_num, loading.A_VERDICT).round_num
         size = sum(entry.size for entry in folder.list(name).values())
         return Verdict(name, round_num, "sound", bytes=size)
     except NoCheckpointError:  # A running job has pruned it.
@@ -80,7 +80,7 @@ def status(folder: RunFolder) -> dict[str, Any]:
         folder = split_location(folder)[0]
     store = reading.open_store(folder)
     holder = lock.holder_of(folder)
-    newest, damaged = find_newest_sound(store)
+    newest, damaged = find_newest_sound(store, needs=loading.summary())
     if not (newest or damaged or holder):
         raise reading.no_run_error(folder)
     if newest and newest.finished and not holder:

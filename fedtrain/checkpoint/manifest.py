@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import xxhash
@@ -10,7 +11,7 @@ from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheck
 from fedtrain.core.errors import UsageError
 
 NAME = "manifest.json"
-FORMAT = 1
+FORMAT = 2  # The newest.
 MAX_BYTES = 256 * 2**20
 
 _HEAD = re.compile(rb'\{"digest": "([0-9a-f]{32})",')
@@ -24,11 +25,16 @@ def digest(*parts: bytes | memoryview) -> str:
     return state.hexdigest()
 
 
+def record_of(content: Sequence[bytes | memoryview]) -> dict[str, Any]:
+    """Returns what a manifest says of a file, which is given in pieces."""
+    return {"size": sum(map(len, content)), "xxh3_128": digest(*content)}
+
+
 def seal(members: dict[str, Any]) -> bytes:
     """Returns the file's content, one member a line."""
     lines = (
         f'\n"{name}": {json.dumps(value, allow_nan=False)}'
-        for name, value in {"format": FORMAT, **members}.items()
+        for name, value in {"format": 1, **members}.items()
     )
     body = (",".join(lines) + "\n}\n").encode()
     content = f'{{"digest": "{digest(body)}",'.encode() + body
@@ -47,8 +53,9 @@ def unseal(content: bytes, path: str) -> dict[str, Any]:
     intact = _is_intact(content)
     if found and version > FORMAT:
         # A later release may seal differently, so only damage to the number itself is provable.
-        repaired = content[: found.start()] + b'"format": %d,' % FORMAT + content[found.end() :]
-        if intact or not _is_intact(repaired):
+        before, after = content[: found.start()], content[found.end() :]
+        repaired = (before + b'"format": %d,' % known + after for known in range(1, FORMAT + 1))
+        if intact or not any(map(_is_intact, repaired)):
             raise IncompatibleCheckpointError(
                 f"The checkpoint {path} has format {version}, and this release reads up to "
                 f"format {FORMAT}. Upgrade fedtrain."
@@ -57,7 +64,7 @@ def unseal(content: bytes, path: str) -> dict[str, Any]:
         raise CorruptCheckpointError(path, f"{NAME} does not match its own digest")
     try:
         members = json.loads(content)
-        if members["format"] != FORMAT:
+        if members["format"] not in range(1, FORMAT + 1):
             raise ValueError("unknown format")
     except (ValueError, KeyError, RecursionError) as error:
         raise undecodable(path, error) from error

@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 
 from fedtrain.checkpoint import format, manifest
+from fedtrain.checkpoint.array_file import ARRAYS
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, NoCheckpointError
+from fedtrain.checkpoint.history import HISTORY
+from fedtrain.checkpoint.loading import A_LOOK, EVERYTHING, Needs
 from fedtrain.checkpoint.recovery import find_newest_sound
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
@@ -19,7 +22,11 @@ _logger = logging.getLogger(__name__)
 
 
 def load_checkpoint(
-    location: Location, round_num: int | None = None, *, prefix: str | None = None
+    location: Location,
+    round_num: int | None = None,
+    *,
+    prefix: str | None = None,
+    needs: Needs = EVERYTHING,
 ) -> Checkpoint:
     """Returns a run's newest sound checkpoint, or that of a given round.
 
@@ -27,7 +34,7 @@ def load_checkpoint(
     """
     folder = open_folder(location)
     if is_checkpoint(folder):
-        checkpoint = format.read(*split_location(folder))
+        checkpoint = format.read(*split_location(folder), needs=needs)
         if round_num not in (None, checkpoint.round_num):
             raise NoCheckpointError(f"{folder} holds round {checkpoint.round_num} only.")
         return checkpoint
@@ -41,8 +48,8 @@ def load_checkpoint(
                 f"{folder} has no checkpoint of round {round_num}. It has rounds "
                 f"{', '.join(map(str, names))}."
             )
-        return store.read(names[round_num])
-    newest, damaged = find_newest_sound(store)
+        return store.read(names[round_num], needs)
+    newest, damaged = find_newest_sound(store, needs=needs)
     if newest is None:
         reasons = "; ".join(f"{damage.name}: {damage.reason}" for damage in damaged)
         raise CorruptCheckpointError(f"folder {folder}", f"none is sound ({reasons})")
@@ -51,15 +58,20 @@ def load_checkpoint(
     return newest
 
 
-def find_checkpoint(location: Location, *, prefix: str | None = None) -> Checkpoint | None:
-    """Returns a run's newest sound checkpoint, or None if it has none. Says nothing of damage."""
-    return find_newest_sound(open_store(open_folder(location), prefix))[0]
+def find_checkpoint(
+    location: Location, *, prefix: str | None = None, needs: Needs = A_LOOK
+) -> Checkpoint | None:
+    """Returns a run's newest sound checkpoint, or None if it has none. Says nothing of damage.
+
+    By default its clients' states can be read only while its folder is there.
+    """
+    return find_newest_sound(open_store(open_folder(location), prefix), needs=needs)[0]
 
 
 def is_checkpoint(folder: RunFolder) -> bool:
     """Whether this is one checkpoint's folder rather than a run's."""
     entries = with_retries(folder.list, str(folder))
-    return format.ARRAYS in entries or (manifest.NAME in entries and format.HISTORY in entries)
+    return ARRAYS in entries or (manifest.NAME in entries and HISTORY in entries)
 
 
 def open_store(folder: RunFolder, prefix: str | None = None) -> CheckpointStore:

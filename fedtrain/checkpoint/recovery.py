@@ -14,6 +14,7 @@ from fedtrain.checkpoint.errors import (
     NoCheckpointError,
     StrayEntryError,
 )
+from fedtrain.checkpoint.loading import EVERYTHING, Needs
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.store import CheckpointStore
 from fedtrain.core.errors import FedtrainError, StorageError
@@ -34,20 +35,20 @@ class Damage:
 
 
 def find_newest_sound(
-    store: CheckpointStore, read_foreign: ForeignReader | None = None
+    store: CheckpointStore, read_foreign: ForeignReader | None = None, needs: Needs = EVERYTHING
 ) -> tuple[Checkpoint | None, list[Damage]]:
     """Walks down from the newest checkpoint. Returns the first sound one and those above it."""
     damaged: list[Damage] = []
     names = store.names()
     for round_num, name in reversed(names):
         try:
-            return store.read(name), damaged
+            return store.read(name, needs), damaged
         except CorruptCheckpointError as error:
             is_ours = not isinstance(error, StrayEntryError)
             damaged.append(Damage(round_num, name, error.reason, is_ours))
         except NoCheckpointError:
             if store.names() != names:  # A running job has pruned it, so there are newer ones.
-                return find_newest_sound(store, read_foreign)
+                return find_newest_sound(store, read_foreign, needs)
         except ForeignCheckpointError:
             path = store.folder.location(name)
             if read_foreign and (foreign := read_foreign(path, round_num)):

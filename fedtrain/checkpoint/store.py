@@ -1,13 +1,15 @@
 """The numbered checkpoints of one run folder."""
 
 import collections
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable
 
-from fedtrain.checkpoint import format, manifest
+from fedtrain.checkpoint import format, manifest, parts
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheckpointError
+from fedtrain.checkpoint.loading import EVERYTHING, Needs
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
 from fedtrain.core.retries import with_retries
 from fedtrain.storage.folder import Entry, RunFolder
@@ -46,16 +48,28 @@ class CheckpointStore:
         rounds = {name: round_in_name(name, self.prefix) for name in entries}
         return sorted((number, name) for name, number in rounds.items() if number is not None)
 
-    def read(self, name: str) -> Checkpoint:
-        return format.read(self.folder, name, round_in_name(name, self.prefix))
+    def read(self, name: str, needs: Needs = EVERYTHING) -> Checkpoint:
+        return format.read(self.folder, name, round_in_name(name, self.prefix), needs)
+
+    def has_parts(self, round_num: int) -> bool:
+        """Whether a round's checkpoint has any of the files that format 2 adds."""
+        names = [name for number, name in self.names() if number == round_num]
+        return any(parts.is_name(file) for name in names for file in self.folder.list(name))
 
     def write(self, snapshot: format.Snapshot) -> None:
         round_num = snapshot.members["round"]
         name = f"{self.prefix}{round_num:06d}"
-        snapshot.write(self.folder, name, self._guard)
+        snapshot.write(self.folder, name, self._guard, self._last_names)
         self._newest.append((round_num, name))
         self._saves_until_listing -= 1
         _logger.info("Saved %s", self.folder.location(name))
+
+    def _last_names(self) -> list[tuple[int, str]]:
+        """Returns the end of `names`, without a listing where many are kept."""
+        known = [*itertools.islice(reversed(self._newest), _ALWAYS_LISTED)][::-1]
+        if self._saves_until_listing > 0 and len(known) > 1 and self.folder.entry(known[-1][1]):
+            return known
+        return self.names()
 
     def renew(self, snapshot: format.Snapshot) -> None:
         """Saves a round in the place of its sound checkpoint.
@@ -69,9 +83,10 @@ class CheckpointStore:
         if names != [stand_in]:
             if stand_in in names:
                 self._clear(stand_in)
-            snapshot.write(self.folder, stand_in, self._guard)
+            snapshot.write(self.folder, stand_in, self._guard, self.names)
             for name in set(names) - {stand_in}:
                 self._clear(name)
+        self._saves_until_listing = 0
         self.write(snapshot)
         self._clear(stand_in)
         self._saves_until_listing = 0

@@ -4,7 +4,7 @@ import shlex
 
 from fedtrain.assembly import config, own_classes
 from fedtrain.assembly.run_files import FLAGS_FILE
-from fedtrain.checkpoint import reading
+from fedtrain.checkpoint import loading, reading
 from fedtrain.checkpoint.errors import CorruptCheckpointError
 from fedtrain.cli import flags
 from fedtrain.core.errors import FedtrainError, UsageError
@@ -14,6 +14,8 @@ USAGE = """fedtrain resume RUN [--flag=value ...]
 
 Carries on a run, wherever it has been moved. Its settings come from its newest sound checkpoint,
 and flags override them, as in --total_rounds=500 or --data=NEW_PATH."""
+
+_SETTINGS = loading.Needs(("config/",), keeps_clients=False)
 
 
 def main(argv: list[str]) -> int:
@@ -34,7 +36,8 @@ def main(argv: list[str]) -> int:
         )
     # Damage is for the loop to report and clear away, unless nothing sound is left.
     try:
-        saved = (reading.find_checkpoint(folder) or reading.load_checkpoint(folder)).config
+        newest = reading.find_checkpoint(folder, needs=_SETTINGS)
+        saved = (newest or reading.load_checkpoint(folder)).config
     except CorruptCheckpointError as error:
         words = [f"--flagfile={folder.location(FLAGS_FILE)}", f"--root_output_dir={parent}"]
         command = shlex.join(["fedtrain", "train", *words, f"--exp_name={name}"])

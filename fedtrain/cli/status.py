@@ -19,7 +19,8 @@ from fedtrain.storage.folder import RunFolder, open_folder
 USAGE = """fedtrain status RUN... [--json]
 
 Shows a run as of its newest sound checkpoint, and changes nothing. Exits with 1 if it has none.
-Given several runs, a sweep or a folder of runs, it shows a row for each run in or under them."""
+Given several runs, a sweep or a folder of runs, it shows a row for each run in or under them.
+Of a large checkpoint's weights it checks only the sizes; `fedtrain verify` reads them."""
 
 _log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core import nest
+from fedtrain.core.client_states import ClientStates
 
 
 class Device:
@@ -42,6 +43,8 @@ def _fetching(value: Any) -> Callable[[], Any]:
     if is_on_device(value):
         value.copy_to_host_async()
         return functools.partial(np.asarray, value)
+    if isinstance(value, ClientStates):
+        return functools.partial(value.converting, on_host)
     items = nest.children(value) or {}
     started = {key: _fetching(item) for key, item in items.items() if not nest.is_atom(item)}
 

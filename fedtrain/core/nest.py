@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtrain.core.client_states import ClientStates
+
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
@@ -109,6 +111,8 @@ def private_copy(value: Any) -> Any:
         return [item if type(item) in _IMMUTABLE else private_copy(item) for item in value]
     if kind is np.ndarray and not value.flags.writeable:
         return value
+    if kind is ClientStates:  # What has been stored cannot change.
+        return value | {i: private_copy(value[i]) for i in value.recent} if value.recent else value
     if (items := children(value)) is None:
         return copy.deepcopy(value)
     items = {key: private_copy(item) for key, item in items.items()}
@@ -156,6 +160,8 @@ def restore(value: Any, template: Any, *, convert_leaves: bool = True) -> Any:
     array, a number or text to match; without, it stays what it was when saved, as exact replay
     needs. Use `layout_differences` to check that the two agree.
     """
+    if isinstance(value, ClientStates):
+        return value
     items, wanted = children(value), children(template)
     if items is None or wanted is None:
         both_leaves = items is None and wanted is None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core import nest
+from fedtrain.core.client_states import ClientStates
 
 # A place is the positions that lead to it from the top, such as "1/0".
 Ties = dict[str, Any]
@@ -28,7 +29,7 @@ def find(value: Any) -> Ties:
             same[place] = first[id(item)]
         elif type(item) is np.ndarray and item.size and not item.dtype.hasobject:
             arrays[place] = item
-        elif (items := nest.children(item)) is not None:
+        elif (items := _children(item)) is not None:
             stack += reversed(
                 [(f"{place}/{n}", x) for n, x in enumerate(items.values()) if not nest.is_atom(x)]
             )
@@ -53,7 +54,7 @@ def apply(value: Any, ties: Ties) -> Any:
             view = np.ndarray(item.shape, item.dtype, *layouts[place])
             view[...] = item
             item = view
-        elif (items := nest.children(item)) is not None:
+        elif (items := _children(item)) is not None:
             pairs = enumerate(items.items())
             item = nest.rebuild(item, {key: tie(x, f"{place}/{n}") for n, (key, x) in pairs})
         built[place] = item
@@ -65,6 +66,10 @@ def apply(value: Any, ties: Ties) -> Any:
 def like(original: Any, copy: Any) -> Any:
     """Returns `copy` with the ties of the nest that it was made from."""
     return apply(copy, find(original))
+
+
+def _children(item: Any) -> dict[Any, Any] | None:
+    return None if isinstance(item, ClientStates) else nest.children(item)
 
 
 def _can_change(item: Any) -> bool:

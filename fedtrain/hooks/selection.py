@@ -79,8 +79,12 @@ class BestModel:
         """A column not seen by round `expected_by` is an error, or if not required, a warning."""
         self._criterion, self._expected_by, self._is_required = criterion, expected_by, is_required
         self.results: dict[str, Any] = {}
+        self._has_run = False
 
     def __call__(self, state: Any, metrics: RoundMetrics, round_num: int) -> None:
+        if self.results and not self._has_run:
+            self._share_frozen_weights(state.model.non_trainable)
+        self._has_run = True
         found = self._criterion.read(metrics.row)
         if found and self._criterion.improves(*found, self.results):
             self.results = {
@@ -100,9 +104,20 @@ class BestModel:
                 raise UsageError(message)
             _log.warning("%s", message)
 
+    def _share_frozen_weights(self, live: Mapping[str, np.ndarray]) -> None:
+        """A checkpoint of format 1 gives back a second copy of them."""
+        saved = self.results["non_trainable"]
+        same = {n: live[n] for n, w in saved.items() if n in live and _is_copy(w, live[n])}
+        self.results = {**self.results, "non_trainable": _read_only({**saved, **same})}
+
     def close(self) -> None:
         if best := best_model({self.name: self.results}):
             _log.info("Best %s: %.4g, at round %d.", best.metric, best.value, best.round_num)
+
+
+def _is_copy(saved: np.ndarray, live: Any) -> bool:
+    is_alike = (saved.dtype, saved.shape) == (live.dtype, live.shape)
+    return saved.flags.writeable and is_alike and saved.tobytes() == np.asarray(live).tobytes()
 
 
 def _read_only(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -35,7 +35,7 @@ def for_saving(checkpoint: Checkpoint) -> Checkpoint:
     unchanged = [
         name
         for name, results in before["results"].items()
-        if name in now and codec.fingerprint(results) == codec.fingerprint(now[name])
+        if name in now and codec.are_equal(results, now[name])
     ]
     changed = {name: each for name, each in before["results"].items() if name not in unchanged}
     notes = {"results": changed, "unchanged": before["unchanged"] + unchanged}

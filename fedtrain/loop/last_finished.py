@@ -10,6 +10,7 @@ import numpy as np
 
 from fedtrain.checkpoint import codec
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.snapshot import Changeable
 from fedtrain.core import nest, ties
 
 # Copies may use this much processor time, and digests as much again: a sum to start with, then a
@@ -18,9 +19,6 @@ _FIRST_ALLOWANCE_SECS = 0.1
 _ALLOWANCE_SECS_PER_ROUND = 1e-4
 _ALLOWANCE_SHARE = 0.01
 _SMALL_STATE_BYTES = 8 * 2**20
-
-# Given a state, returns the part that its process might change in place.
-Changeable = Callable[[Any], Any]
 
 
 class _Allowance:

@@ -5,7 +5,7 @@ import dataclasses
 import platform
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.checkpointer import Checkpointer, ForeignReader, NoCheckpoints
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.settings import CheckpointSettings
+from fedtrain.checkpoint.snapshot import Changeable
 from fedtrain.core import nest
 from fedtrain.core.errors import UsageError
 from fedtrain.loop import last_evaluation
 from fedtrain.loop.hook_protocol import Hook, Hooks, RoundMetrics, RunInfo
-from fedtrain.loop.last_finished import Changeable, LastFinishedRound
+from fedtrain.loop.last_finished import LastFinishedRound
 from fedtrain.loop.signals import Preemption
 from fedtrain.loop.views import ResultsTable, View, claim_files
 from fedtrain.storage.folder import RunFolder
@@ -41,6 +42,7 @@ def run(
     read_foreign: ForeignReader,
     changeable: Changeable,
     as_numpy: Callable[[Any], Any],
+    client_slots: Sequence[str],
 ) -> Any:
     """Does the work of `fedtrain.run`, which describes the arguments."""
     with contextlib.ExitStack() as stack:
@@ -49,7 +51,9 @@ def run(
         hook_list = stack.enter_context(Hooks(hooks, as_numpy))
         with preemption.interruptible():
             saver = (
-                stack.enter_context(Checkpointer(folder, settings, read_foreign))
+                stack.enter_context(
+                    Checkpointer(folder, settings, read_foreign, changeable, client_slots)
+                )
                 if folder
                 else NoCheckpoints()
             )
@@ -97,12 +101,15 @@ class _Job:
                 claim_files(self.saver.files, views, saved, numbered)
 
         if resumed := self.saver.resume(self.latest, config, check):
-            self._resume(resumed, was_finished)
+            self._resume(self._shelved(resumed), was_finished)
             return
-        self._start_hooks(warm_start(self.latest) if warm_start else self.latest)
+        self._start_hooks(self._shelved(warm_start(self.latest)) if warm_start else self.latest)
         if not self.latest.history:
             self._end_round(self.latest.state, RoundMetrics(0), self.latest.elapsed_secs)
         self._save(wait=True)  # A folder that cannot take a checkpoint fails before round 1.
+
+    def _shelved(self, start: Checkpoint) -> Checkpoint:
+        return dataclasses.replace(start, state=self.saver.shelve(start.state))
 
     def _resume(self, resumed: Checkpoint, was_finished: bool) -> None:
         is_off_schedule = self.hooks.depend_on_the_end(resumed.round_num)
@@ -166,6 +173,7 @@ class _Job:
         with self.preemption.interruptible(last_finished.can_interrupt_training):
             last_finished.before_training()
             state, train_metrics = _split(self.process.next(self.latest.state, client_data))
+        state = self.saver.shelve(state)
         trained = time.monotonic()
         clocks = {
             "prepare_datasets_secs": prepared - started,

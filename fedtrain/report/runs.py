@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedtrain.algorithms.catalog import unused_options
-from fedtrain.checkpoint import reading
+from fedtrain.checkpoint import loading, reading
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import NoCheckpointError
 from fedtrain.core.csv_text import original_text
@@ -21,13 +21,15 @@ from fedtrain.core.errors import FedtrainError
 from fedtrain.hooks.selection import best_model
 from fedtrain.loop.views import RESULTS_FILE
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
-from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
+from fedtrain.sweep.plan import Plan, read_plan
 
 # Adds to a checkpoint's settings the defaults of later flags, so that old and new runs compare.
 Completion = Callable[[dict[str, Any]], dict[str, Any]]
 
 SIMULATED_TIME = "train/simulated_time"
 UNREADABLE = "damaged or unreadable, and left out"
+
+_SHOWN = loading.summary("evaluation", "label_mix")
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +100,9 @@ def load_runs(locations: Sequence[str], complete: Completion) -> list[tuple[str,
                     runs = [dataclasses.replace(run, name=inside + run.name) for run in runs]
                 else:
                     name = split_location(top)[1] if folder is top else name
-                    runs = [_read(folder, name, reading.load_checkpoint(folder), complete)]
+                    runs = [
+                        _read(folder, name, reading.load_checkpoint(folder, needs=_SHOWN), complete)
+                    ]
             except NoCheckpointError:
                 raise
             except (FedtrainError, OSError) as error:
@@ -131,7 +135,7 @@ def load_cells(
     """Where a cell in `outdated` is finished, that was with other settings, so it is left out."""
     runs = []
     for name, flags in plan.items():
-        run, checkpoint = Run(name, {}), newest_checkpoint(sweep, name)
+        run, checkpoint = Run(name, {}), _newest_checkpoint(open_folder(sweep, name))
         if checkpoint and not (checkpoint.finished and name in outdated):
             run = _read(open_folder(sweep, name), name, checkpoint, complete)
         elif not checkpoint and reading.open_store(open_folder(sweep, name)).names():
@@ -139,6 +143,13 @@ def load_cells(
             run = Run(name, {}, UNREADABLE)
         runs.append(dataclasses.replace(run, settings={**run.settings, **flags}, grid=tuple(flags)))
     return runs
+
+
+def _newest_checkpoint(cell: RunFolder) -> Checkpoint | None:
+    try:
+        return reading.find_checkpoint(cell, needs=_SHOWN)
+    except (FedtrainError, OSError):
+        return None
 
 
 def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Completion) -> Run:

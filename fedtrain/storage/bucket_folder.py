@@ -1,5 +1,6 @@
 """A run folder in an object store, where each object appears whole and there is no rename."""
 
+import concurrent.futures
 import contextlib
 import errno
 import importlib
@@ -10,7 +11,7 @@ from typing import Any
 from fedtrain.core import retries
 from fedtrain.core.errors import UsageError
 from fedtrain.core.retries import retry
-from fedtrain.storage.folder import Content, Entry, RunFolder
+from fedtrain.storage.folder import Content, Entry, MoreFiles, RunFolder
 
 # The scheme's package, its file system class, and our extra that installs it.
 _STORES = {
@@ -19,6 +20,7 @@ _STORES = {
     "gcs": ("gcsfs.core", "GCSFileSystem", "gcs"),
 }
 _PART_BYTES = 16 * 2**20
+_COPIES_AT_ONCE = 8
 
 
 class BucketFolder(RunFolder):
@@ -90,16 +92,27 @@ class BucketFolder(RunFolder):
             raise OSError(errno.EIO, "The object changed while it was read", self.location(name))
         return content
 
-    def write(self, name: str, content: Content) -> None:
+    def read_range(self, name: str, start: int, size: int) -> Content:
         with _as_os_error():
-            if len(content) <= _PART_BYTES:
-                self._store.pipe_file(self._path(name), bytes(content))
+            content = self._store.cat_file(self._path(name), start=start, end=start + size)
+        if len(content) != size:
+            raise OSError(errno.EIO, "The object changed while it was read", self.location(name))
+        return content
+
+    def write(self, name: str, content: Content) -> None:
+        self._write(name, [content])
+
+    def _write(self, name: str, pieces: Sequence[Content]) -> None:
+        with _as_os_error():
+            if sum(map(len, pieces)) <= _PART_BYTES:
+                self._store.pipe_file(self._path(name), b"".join(pieces))
                 return
             # In parts, so that the library never holds a second copy of a large state.
             file = self._store.open(self._path(name), "wb", block_size=_PART_BYTES)
             try:
-                for start in range(0, len(content), _PART_BYTES):
-                    file.write(content[start : start + _PART_BYTES])
+                for piece in pieces:
+                    for start in range(0, len(piece), _PART_BYTES):
+                        file.write(piece[start : start + _PART_BYTES])
             except BaseException:
                 with contextlib.suppress(Exception):
                     file.discard()
@@ -130,6 +143,7 @@ class BucketFolder(RunFolder):
         files: Mapping[str, Sequence[Content]],
         seal: tuple[str, Callable[[], bytes]],
         guard: Callable[[], None],
+        more: MoreFiles | None = None,
     ) -> None:
         guard()
         if seal[0] in self.list(name):
@@ -137,10 +151,26 @@ class BucketFolder(RunFolder):
                 errno.EEXIST, "A checkpoint is never replaced", self.location(name)
             )
         for file, parts in files.items():
-            self.write(f"{name}/{file}", parts[0] if len(parts) == 1 else b"".join(parts))
+            self._write(f"{name}/{file}", parts)
+        with concurrent.futures.ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+            copies = []
+            for file, content in more or ():
+                if isinstance(content, str):
+                    copies.append(pool.submit(self._share, content, f"{name}/{file}"))
+                else:
+                    self._write(f"{name}/{file}", content)
+            for copy in copies:
+                copy.result()
         sealed = seal[1]()
         guard()
         self.write(f"{name}/{seal[0]}", sealed)
+
+    def _share(self, name: str, new_name: str) -> None:
+        try:
+            with _as_os_error():
+                self._store.cp_file(self._path(name), self._path(new_name))
+        except OSError:  # Not every server copies.
+            self.write(new_name, self.read(name))
 
     def discard(self, name: str, seal_name: str) -> None:
         for file in sorted(self.list(name), key=lambda file: file != seal_name):

@@ -3,12 +3,15 @@
 import abc
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from fedtrain.core.errors import UsageError
 
 Content = bytes | memoryview
+
+# Each name with the file's content in pieces, or with the name of a file that has that content.
+MoreFiles = Iterable[tuple[str, Sequence[Content] | str]]
 
 QUARANTINE = "quarantine"
 
@@ -61,6 +64,10 @@ class RunFolder(abc.ABC):
         """Reads a plain file that `list` showed with this size."""
 
     @abc.abstractmethod
+    def read_range(self, name: str, start: int, size: int) -> Content:
+        """Reads some bytes, one at least, of a plain file that `list` showed to have them."""
+
+    @abc.abstractmethod
     def write(self, name: str, content: Content) -> None:
         """Makes or replaces a file, all at once."""
 
@@ -79,10 +86,12 @@ class RunFolder(abc.ABC):
         files: Mapping[str, Sequence[Content]],
         seal: tuple[str, Callable[[], bytes]],
         guard: Callable[[], None],
+        more: MoreFiles | None = None,
     ) -> None:
         """Durably makes a new folder, which has its `seal` file only if it has all of `files`.
 
-        `guard` is called first, and again just before the step that completes it.
+        `guard` is called first, and again just before the step that completes it. The seal is
+        made only after `more` has run out.
         """
 
     @abc.abstractmethod

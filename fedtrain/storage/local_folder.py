@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtrain.storage.folder import Content, Entry, RunFolder
+from fedtrain.storage.folder import Content, Entry, MoreFiles, RunFolder
 
 _UNFINISHED = ".fedtrain-new-"
 _DISCARDED = ".fedtrain-old-"
@@ -55,9 +55,13 @@ class LocalFolder(RunFolder):
         return os.stat(self.path(name)).st_mtime
 
     def read_exactly(self, name: str, size: int) -> Content:
+        return self.read_range(name, 0, size)
+
+    def read_range(self, name: str, start: int, size: int) -> Content:
         content = np.empty(size, np.uint8).data  # NumPy asks for huge pages, which fill faster.
         descriptor = os.open(self.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         with open(descriptor, "rb") as file:
+            file.seek(start)
             if file.readinto(content) != size:
                 raise OSError(errno.EIO, "The file changed while it was read", self.path(name))
         return content
@@ -79,19 +83,33 @@ class LocalFolder(RunFolder):
         files: Mapping[str, Sequence[Content]],
         seal: tuple[str, Callable[[], bytes]],
         guard: Callable[[], None],
+        more: MoreFiles | None = None,
     ) -> None:
         guard()
         if self.entry(name):
             raise FileExistsError(errno.EEXIST, "A checkpoint is never replaced", self.path(name))
         with self._replacing(name) as temporary, concurrent.futures.ThreadPoolExecutor(1) as pool:
-            sealed = pool.submit(seal[1])  # Digests are worked out while the disk is busy.
+            # Digests are worked out while the disk is busy.
+            sealed = pool.submit(seal[1]).result if more is None else seal[1]
             os.mkdir(temporary)
             for file, parts in files.items():
                 write_durably(os.path.join(temporary, file), *parts)
-            write_durably(os.path.join(temporary, seal[0]), sealed.result())
+            for file, content in more or ():
+                if isinstance(content, str):
+                    self._share(content, os.path.join(temporary, file))
+                else:
+                    write_durably(os.path.join(temporary, file), *content)
+            write_durably(os.path.join(temporary, seal[0]), sealed())
             _sync(temporary)
             guard()
         _sync(self.path())
+
+    def _share(self, name: str, path: str) -> None:
+        try:
+            os.link(self.path(name), path)
+        except OSError:  # No hard links here, too many, or the file is another user's.
+            shutil.copyfile(self.path(name), path)
+        _sync(path)  # A tool that copied the run here may have left it in the cache.
 
     def discard(self, name: str, seal_name: str) -> None:
         new_name = _DISCARDED + secrets.token_hex(8)
