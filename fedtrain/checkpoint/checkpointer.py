@@ -11,6 +11,7 @@ from typing import Any, Self
 from fedtrain.checkpoint import changes, recovery
 from fedtrain.checkpoint.array_file import Workspace
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.loading import Needs
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.shelf import Shelf
 from fedtrain.checkpoint.snapshot import Changeable, Sharing, Snapshot
@@ -91,6 +92,7 @@ class Checkpointer:
                 self._read_foreign, template=fresh.state, config=fresh.config
             ),
             check=check,
+            needs=Needs(shelf=self._sharing.shelf),
         )
         if checkpoint:
             self._newest_round = checkpoint.round_num

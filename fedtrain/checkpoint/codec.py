@@ -69,7 +69,7 @@ class Encoder:
     def _clients(self, states: ClientStates, path: str) -> Any:
         if self.by_client is None or not path.startswith("state/") or path in self.by_client:
             return None
-        if not all(type(client_id) is str for client_id in states.recent):
+        if not states.has_text_ids:
             return None
         self.by_client[path] = states
         return {"by_client": path}
@@ -141,9 +141,12 @@ class Fingerprint(NamedTuple):
     num_bytes: int
 
 
-def fingerprint(value: Any) -> Fingerprint:
-    """Returns what tells a nest from any other, without copying its arrays."""
-    encoder = _Fingerprinter()
+def fingerprint(value: Any, reads_clients: bool = True) -> Fingerprint:
+    """Returns what tells a nest from any other, without copying its arrays.
+
+    Without `reads_clients`, a `ClientStates` is known by its identity.
+    """
+    encoder = Encoder() if reads_clients else _Fingerprinter()
     try:
         text = json.dumps(encoder.encode(value, "state")).encode()
     except RecursionError:

@@ -29,6 +29,7 @@ class Needs:
     checks_all: bool = True
     # Whether the clients' states must outlive the checkpoint's folder.
     keeps_clients: bool = True
+    shelf: Shelf | None = None  # Where they then go, unless on a new one.
 
     def has(self, name: str) -> bool:
         return name.startswith(self.arrays)
@@ -81,7 +82,7 @@ class Files:
                 raise CorruptCheckpointError(self._path, f"{file} has {size} bytes, not {wanted}")
         self._is_small = sum(self._sizes.values()) <= SMALL_BYTES
         self._needs = EVERYTHING if self._is_small else needs
-        self._shelf = Shelf(folder)
+        self._shelf = needs.shelf or Shelf(folder)
 
     def _listed(self) -> tuple[dict[str, dict[str, str]], dict[str, list[str]]]:
         """Returns the arrays' keys by file and name, and the files of each mapping by client."""

@@ -63,6 +63,7 @@ def recover(
     accept: Callable[[Checkpoint], Checkpoint],
     read_foreign: ForeignReader | None = None,
     check: Callable[[Checkpoint | None], None] = lambda saved: None,
+    needs: Needs = EVERYTHING,
 ) -> Checkpoint | None:
     """Returns what `accept` makes of the newest sound checkpoint, or None to start afresh.
 
@@ -70,7 +71,7 @@ def recover(
     saved, an empty one if ours are all damaged, or None; it may raise too. The caller
     holds the folder's lock.
     """
-    saved, damaged = find_newest_sound(store, read_foreign)
+    saved, damaged = find_newest_sound(store, read_foreign, needs)
     checkpoint = saved and accept(saved)
     check(saved or (Checkpoint(None) if any(damage.is_ours for damage in damaged) else None))
     _check_that_falling_back_is_safe(store, settings, checkpoint, damaged)

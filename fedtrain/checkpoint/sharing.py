@@ -37,7 +37,7 @@ class _Packing(NamedTuple):
 
 
 _ON_A_DISK = _Packing(4096, 16 * 2**10, 16 * 2**20)
-_IN_A_BUCKET = _Packing(64, 2**20, 64 * 2**20)
+_IN_A_BUCKET = _Packing(256, 2**20, 64 * 2**20)
 
 
 class _Wanted(NamedTuple):

@@ -39,6 +39,7 @@ class CheckpointStore:
         # The whole checkpoints after the first, as of the last listing and the saves since.
         self._newest: collections.deque[tuple[int, str]] = collections.deque()
         self._saves_until_listing = 0
+        self._written = ""  # The last that this job saved.
 
     def names(self) -> list[tuple[int, str]]:
         """Returns each (round, name), oldest first, judging by names alone."""
@@ -61,15 +62,15 @@ class CheckpointStore:
         name = f"{self.prefix}{round_num:06d}"
         snapshot.write(self.folder, name, self._guard, self._last_names)
         self._newest.append((round_num, name))
+        self._written = name
         self._saves_until_listing -= 1
         _logger.info("Saved %s", self.folder.location(name))
 
     def _last_names(self) -> list[tuple[int, str]]:
         """Returns the end of `names`, without a listing where many are kept."""
         known = [*itertools.islice(reversed(self._newest), _ALWAYS_LISTED)][::-1]
-        if self._saves_until_listing > 0 and len(known) > 1 and self.folder.entry(known[-1][1]):
-            return known
-        return self.names()
+        is_known = self._saves_until_listing > 0 and known[1:] and known[-1][1] == self._written
+        return known if is_known and self.folder.entry(self._written) else self.names()
 
     def renew(self, snapshot: format.Snapshot) -> None:
         """Saves a round in the place of its sound checkpoint.

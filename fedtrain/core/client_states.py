@@ -37,6 +37,7 @@ class ClientStates(Mapping[str, Any]):
         self._older = {client_id: Cell(value) for client_id, value in dict(values).items()}
         self._newer: dict[str, Cell] = {}
         self._length = len(self._older)
+        self.has_text_ids = all(type(client_id) is str for client_id in self._older)
         self._convert: Callable[[Any], Any] | None = None
         # Those that nobody has yet undertaken to store.
         self.recent = {i: c for i, c in self._older.items() if not isinstance(c.held, Stored)}
@@ -61,6 +62,7 @@ class ClientStates(Mapping[str, Any]):
         cells = {client_id: Cell(value) for client_id, value in changed.items()}
         new = copy.copy(self)
         new._length += sum(client_id not in self for client_id in cells)
+        new.has_text_ids &= all(type(client_id) is str for client_id in cells)
         new._newer, new.recent = self._newer | cells, self.recent | cells
         if len(new._newer) ** 2 > 2 * len(cells) * len(self._older):  # The least copying overall.
             new._older, new._newer = new.cells(), {}

@@ -120,7 +120,8 @@ class LastFinishedRound:
         self._copy = dataclasses.replace(latest, state=state, hook_results=results)
 
     def _digest_of(self, checkpoint: Checkpoint) -> codec.Fingerprint:
-        return codec.fingerprint(self._changeable(checkpoint.state) if self._enabled else None)
+        part = self._changeable(checkpoint.state) if self._enabled else None
+        return codec.fingerprint(part, reads_clients=False)
 
 
 def _copy_of(value: Any) -> Any:

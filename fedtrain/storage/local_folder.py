@@ -109,7 +109,7 @@ class LocalFolder(RunFolder):
             os.link(self.path(name), path)
         except OSError:  # No hard links here, too many, or the file is another user's.
             shutil.copyfile(self.path(name), path)
-        _sync(path)  # A tool that copied the run here may have left it in the cache.
+            _sync(path)
 
     def discard(self, name: str, seal_name: str) -> None:
         new_name = _DISCARDED + secrets.token_hex(8)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.recovery import emulators, jobs, sweeps
+from tests.recovery import emulators, jobs, sweeps, toy
 from tests.recovery.forks import WarmParent
 
 
@@ -20,9 +20,15 @@ def s3(tmp_path_factory):
         (sweeps.start_over_damage, 3, "quarantine", {"put_object", "delete_object", "copy_object"}),
     ],
 )
-def test_a_crash_at_any_request_loses_nothing(s3, prepare, rounds, on_corrupt, expected):
+@pytest.mark.parametrize("format_num", [1, 2])
+def test_a_crash_at_any_request_loses_nothing(
+    s3, prepare, rounds, on_corrupt, expected, format_num, monkeypatch
+):
+    if format_num == 2:
+        toy.use_format_2(monkeypatch.setattr)
+        expected = expected | {"copy_object"}
     bucket, parent = s3
-    root = f"{bucket}/{prepare.__name__}-{on_corrupt}"
+    root = f"{bucket}/{prepare.__name__}-{on_corrupt}-{format_num}"
     crashed = sweeps.sweep(
         parent, jobs.crash_at_request, root, prepare, rounds, on_corrupt=on_corrupt
     )

@@ -3,7 +3,6 @@ import logging
 import pytest
 
 from fedtrain.core import retries
-from tests.recovery.forks import WarmParent
 
 pytest.register_assert_rewrite(
     "tests.recovery.toy", "tests.recovery.sweeps", "tests.recovery.restarts"
@@ -12,8 +11,29 @@ pytest.register_assert_rewrite(
 
 @pytest.fixture(scope="session")
 def parent(tmp_path_factory):
+    from tests.recovery.forks import WarmParent  # After the assertions' rewriting is arranged.
+
     with WarmParent(tmp_path_factory.mktemp("logs")) as warm:
         yield warm
+
+
+@pytest.fixture(params=[1, 2], ids="format {}".format)
+def both_formats(request, monkeypatch):
+    """The format that the toy's runs are saved in."""
+    from tests.recovery import toy
+
+    if request.param == 2:
+        toy.use_format_2(monkeypatch.setattr)
+    return request.param
+
+
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="format {}".format)
+def both_formats_slowly(request, monkeypatch):
+    from tests.recovery import toy
+
+    if request.param == 2:
+        toy.use_format_2(monkeypatch.setattr)
+    return request.param
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
+from tests.recovery import toy
 from tests.support import REPO
 
 
@@ -61,6 +62,7 @@ class WarmParent:
         log_path = self._log_folder / f"{self._count}.log"
         log_path.touch()
         request = {"call": function.__name__, "args": args, "kwargs": kwargs, "log": log_path}
+        request["format"] = toy.FORMAT
         self.running.append(Job(self, self.ask(request), log_path))
         return self.running[-1]
 
@@ -83,7 +85,7 @@ def _serve():
 
     for module in ["fedtrain.loop.rounds", *sys.argv[1:]]:
         importlib.import_module(module)
-    jobs.toy.train(None, 1)  # Sets off the imports that wait for first use.
+    toy.train(None, 1)  # Sets off the imports that wait for first use.
     for request in map(json.loads, sys.stdin):
         if "wait" in request:
             print(os.waitstatus_to_exitcode(os.waitpid(request["wait"], 0)[1]), flush=True)
@@ -101,6 +103,8 @@ def _run_job(function, request):
         os.dup2(log, 2)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("fedtrain").setLevel(logging.INFO)
+        if request["format"] == 2:
+            toy.use_format_2(setattr)
         function(*request["args"], **request["kwargs"])
         status = 0
     except SystemExit as stop:

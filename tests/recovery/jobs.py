@@ -12,7 +12,7 @@ from fedtrain.storage import staging
 from fedtrain.storage.folder import open_folder
 from tests.recovery import toy
 
-_FILE_OPERATIONS = ("open", "write", "fsync", "rename", "mkdir", "unlink", "rmdir")
+_FILE_OPERATIONS = ("open", "write", "fsync", "rename", "mkdir", "unlink", "rmdir", "link")
 
 
 def say(text):

@@ -4,6 +4,8 @@ import itertools
 import re
 import signal
 
+from fedtrain.checkpoint.format import read_manifest
+from fedtrain.storage.folder import open_folder
 from tests.recovery import toy
 
 KEEP = 2
@@ -16,6 +18,17 @@ def start_afresh(folder):
 def start_over_damage(folder):
     toy.train(folder, 3, keep_checkpoints=KEEP)
     toy.damage(folder, 3)
+    return [0, 2]
+
+
+def start_over_shared_damage(folder):
+    """The file is that of an idle client, which rounds 1 and 3 would both have."""
+    toy.train(folder, 3, keep_checkpoints=KEEP)
+    toy.damage(
+        folder,
+        3,
+        read_manifest(open_folder(folder), "ckpt_000003")["by_client"]["state/clients"][0],
+    )
     return [0, 2]
 
 

@@ -24,7 +24,8 @@ def buckets():
 
 @pytest.fixture(params=["s3", "gs"])
 def url(buckets, request):
-    return f"{buckets[request.param]}/{request.node.originalname}"
+    formats = [value for name, value in request.node.callspec.params.items() if "formats" in name]
+    return f"{buckets[request.param]}/{request.node.originalname}{''.join(map(str, formats))}"
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def copy(source, target):
             target.write(name, source.read(name))
 
 
-def test_resume_fallback_retention_and_commands(url, tmp_path, monkeypatch):
+def test_resume_fallback_retention_and_commands(url, tmp_path, monkeypatch, both_formats_slowly):
     monkeypatch.chdir(tmp_path)
     toy.train(url, 3, keep_checkpoints=2)
     toy.damage(url, 3)
@@ -52,13 +53,13 @@ def test_resume_fallback_retention_and_commands(url, tmp_path, monkeypatch):
     assert toy.entries(url) == [
         *("ckpt_000000", "ckpt_000003", "ckpt_000004", "quarantine", "results.csv")
     ]
-    assert len(toy.entries(f"{url}/quarantine/ckpt_000003")) == 3
+    assert len(toy.entries(f"{url}/quarantine/ckpt_000003")) == (3 if toy.FORMAT == 1 else 7)
     assert "finished" in run_cli("status", url).stdout
     assert "Sound: 1 of 1" in run_cli("verify", f"{url}/ckpt_000004/").stdout
     assert os.listdir() == []
 
 
-def test_a_run_copied_to_a_bucket_and_back_resumes(url, tmp_path):
+def test_a_run_copied_to_a_bucket_and_back_resumes(url, tmp_path, both_formats_slowly):
     def copy_while_locked(source, target, at):
         def hook(state, metrics, round_num):
             if round_num == at:

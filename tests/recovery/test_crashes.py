@@ -23,16 +23,29 @@ from tests.support import run_python
         (sweeps.start_over_damage, 3, "quarantine"),
     ],
 )
-def test_a_crash_at_any_file_operation_loses_nothing(parent, run, prepare, rounds, on_corrupt):
+def test_a_crash_at_any_file_operation_loses_nothing(
+    parent, run, prepare, rounds, on_corrupt, both_formats_slowly
+):
     crashed = sweeps.sweep(
         parent, jobs.crash_at_operation, run, prepare, rounds, on_corrupt=on_corrupt
     )
     print(f"{len(crashed)} crash points")
     assert set(crashed) >= {"open", "write", "fsync", "rename", "mkdir", "unlink"}
+    assert ("link" in crashed) == (both_formats_slowly == 2)
     assert "rmdir" in crashed or on_corrupt == "quarantine"
 
 
-def test_200_kills_at_random_moments(parent, tmp_path):
+@pytest.mark.slow
+def test_a_crash_while_recovering_from_a_damaged_shared_file_loses_nothing(
+    parent, run, monkeypatch
+):
+    toy.use_format_2(monkeypatch.setattr)
+    assert "link" in sweeps.sweep(
+        parent, jobs.crash_at_operation, run, sweeps.start_over_shared_damage, 4
+    )
+
+
+def test_200_kills_at_random_moments(parent, tmp_path, both_formats_slowly):
     rng, kills, rounds = random.Random(0), 0, 40
     for run_number in itertools.count():
         folder, saved = tmp_path / str(run_number), []
@@ -54,9 +67,10 @@ def test_200_kills_at_random_moments(parent, tmp_path):
             break
 
 
-def test_a_checkpoint_is_on_the_disk_before_it_has_its_name(run, monkeypatch):
+def test_a_checkpoint_is_on_the_disk_before_it_has_its_name(run, monkeypatch, both_formats):
     """A kill leaves the page cache intact and a power cut does not, so check the order itself."""
     toy.train(run, 2, keep_checkpoints=2)
+    earlier = {path.stat().st_ino for path in run.glob("ckpt_*/*")}
     steps, fsync, rename = [], os.fsync, os.rename
 
     def noting_fsync(descriptor):
@@ -73,11 +87,12 @@ def test_a_checkpoint_is_on_the_disk_before_it_has_its_name(run, monkeypatch):
     toy.train(run, 3, keep_checkpoints=2)
 
     newest, commit = run / "ckpt_000003", steps.index("commit")
-    assert {path.stat().st_ino for path in newest.iterdir()} == set(steps[commit - 4 : commit - 1])
+    files = {path.stat().st_ino for path in newest.iterdir()} - earlier
+    assert files == set(steps[commit - len(files) - 1 : commit - 1])
     assert steps[commit - 1 :] == [newest.stat().st_ino, "commit", run.stat().st_ino, "prune"]
 
 
-def test_a_full_disk_stops_the_run_and_leaves_earlier_checkpoints(parent, run):
+def test_a_full_disk_stops_the_run_and_leaves_earlier_checkpoints(parent, run, both_formats):
     job = parent.start(jobs.run_out_of_space, run, 12, at=4, size=20_000)
     assert job.wait() == 1
     assert f"Could not save {run}/ckpt_000004" in job.log and "File too large" in job.log

@@ -8,6 +8,8 @@ import fedtrain
 from fedtrain.checkpoint.reading import load_checkpoint
 from tests.recovery import toy
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 
 class Sum:
     def __init__(self, step):

@@ -17,6 +17,8 @@ from fedtrain.loop.views import View
 from fedtrain.storage.local_folder import LocalFolder
 from tests.recovery import toy
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 
 def test_the_order_of_calls(run):
     calls = []

@@ -17,6 +17,8 @@ from tests.recovery import toy
 from tests.recovery.restarts import refused, rounds_trained
 from tests.support import snapshot
 
+pytestmark = pytest.mark.usefixtures("both_formats")
+
 
 def reseal(checkpoint, **changes):
     members = json.loads((checkpoint / "manifest.json").read_text())
@@ -119,8 +121,8 @@ def test_the_same_name_with_another_optimizer_or_model_deletes_nothing(run, proc
 
 def test_a_newer_format_stops_the_run(run):
     toy.train(run, 4)
-    reseal(run / "ckpt_000004", format=2)
-    refused(run, IncompatibleCheckpointError, "format 2.*Upgrade")
+    reseal(run / "ckpt_000004", format=3)
+    refused(run, IncompatibleCheckpointError, "format 3.*Upgrade")
     (run / "ckpt_000004/manifest.json").write_text('{"format": 7, "sha512": "sealed otherwise"}')
     refused(run, IncompatibleCheckpointError, "format 7.*Upgrade")
 

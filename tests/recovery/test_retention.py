@@ -10,6 +10,8 @@ from tests.recovery import toy
 from tests.recovery.restarts import rounds_trained
 from tests.support import snapshot
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 
 @pytest.mark.parametrize("last", [10, 1000])
 def test_rounds_are_ordered_as_numbers_whatever_their_padding(run, last):
@@ -110,7 +112,8 @@ def test_many_kept_checkpoints_are_not_listed_for_each_save(run, monkeypatch):
     names, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: names.extend(found := listdir(path)) or found)
     toy.train(run, 200, keep_checkpoints=150)
-    assert len(names) < 20 * 200
+    files_each = len(toy.entries(run / "ckpt_000200"))
+    assert len(names) < 20 * 200 * (files_each / 3)
 
 
 def test_keeping_fewer_frees_a_full_disk(run, monkeypatch):

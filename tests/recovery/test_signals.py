@@ -9,6 +9,8 @@ from fedtrain.checkpoint.reading import load_checkpoint
 from tests.recovery import jobs, toy
 from tests.support import start_cli
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
 
 

@@ -18,6 +18,8 @@ from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheck
 from tests.recovery.nests import Box, Pair, load, save
 from tests.support import run_cli
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 ODD_VALUES = [
     *(None, True, -1, 0, 2**40, 10**30, 1.5, "", "x" * 1000, [], {}, [[]], [2**31, 2**31], [-1]),
     *("../secret", "/secret", "|O", "<U999999999", "|V0", "(99999,99999)f8", "T", "__class__"),

@@ -2,14 +2,26 @@
 
 import csv
 import io
+import sys
 import types
 
 import numpy as np
 
 import fedtrain
-from fedtrain.checkpoint import inspection
+from fedtrain.checkpoint import inspection, sharing, shelf
 from fedtrain.checkpoint.reading import load_checkpoint
+from fedtrain.core.client_states import ClientStates
 from fedtrain.storage.folder import open_folder
+
+FORMAT = 1
+
+
+def use_format_2(set_attribute):
+    """Gives the toy a frozen base and clients' states, and makes even these worth sharing."""
+    set_attribute(sys.modules[__name__], "FORMAT", 2)
+    set_attribute(shelf, "WORTH_SHARING_BYTES", 256)
+    for name in ("_ON_A_DISK", "_IN_A_BUCKET"):
+        set_attribute(sharing, name, getattr(sharing, name)._replace(least_bytes=1))
 
 
 class Toy:
@@ -19,12 +31,24 @@ class Toy:
         self.size = size
 
     def initialize(self):
-        return {"weights": np.ones(self.size, np.float32), "momentum": np.zeros(self.size)}
+        state = {"weights": np.ones(self.size, np.float32), "momentum": np.zeros(self.size)}
+        if FORMAT == 2:
+            clients = ClientStates({name: np.full(40, ord(name) / 100) for name in "abc"})
+            state |= {"base": np.linspace(0, 1, 40), "clients": clients}
+        return state
 
     def next(self, state, noise):
+        rest = {}
+        if "clients" in state:  # Client c stays idle.
+            name = "ab"[int(noise > 0)]
+            own = state["clients"][name] * 0.5 + state["base"] * noise
+            rest = {"base": state["base"], "clients": state["clients"] | {name: own}}
+            noise = noise + own.mean() + state["clients"]["c"][0]
         momentum = 0.9 * state["momentum"] + np.tanh(state["weights"] + noise)
         weights = (state["weights"] - 0.1 * momentum).astype(np.float32)
-        return {"weights": weights, "momentum": momentum}, {"loss": np.square(weights).mean()}
+        return {"weights": weights, "momentum": momentum, **rest}, {
+            "loss": np.square(weights).mean()
+        }
 
 
 class InPlaceToy(Toy):
@@ -35,7 +59,7 @@ class InPlaceToy(Toy):
         state["momentum"][...] = new["momentum"]
         self.halfway(noise)
         state["weights"][...] = new["weights"]
-        return dict(state), metrics
+        return state | {name: new[name] for name in new.keys() & {"clients"}}, metrics
 
     def halfway(self, noise):
         pass
@@ -73,6 +97,8 @@ def assert_ends_like_an_unbroken_run(folder, rounds, size=8):
     """Checks the state, the hook's results and results.csv against a plain loop."""
     process = Toy(size)
     state = process.initialize()
+    if "clients" in state:
+        state["clients"] = dict(state["clients"])
     total = float(state["weights"][0])
     rows = [{"round": 0}]
     for round_num in range(1, rounds + 1):
@@ -84,14 +110,18 @@ def assert_ends_like_an_unbroken_run(folder, rounds, size=8):
 
     saved = load_checkpoint(folder)
     assert (saved.round_num, saved.finished) == (rounds, True)
-    assert {k: v.tobytes() for k, v in saved.state.items()} == {
-        k: v.tobytes() for k, v in state.items()
-    }
+    assert bits(saved.state) == bits(state)
     assert saved.hook_results["recorder"]["rounds"] == list(range(rounds + 1))
     assert [
         {name: float(text) for name, text in row.items() if text and not name.endswith("_secs")}
         for row in table(folder)
     ] == rows
+
+
+def bits(value):
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    return {key: bits(item) for key, item in value.items()}
 
 
 def table(folder):
