@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--mebibytes", type=int, default=256)
     parser.add_argument("--saves", type=int, default=60)
     parser.add_argument("--keep", type=int, nargs="+", default=[5, 20])
-    parser.add_argument("--clients", type=int, nargs="+", default=[1000, 100_000])
+    parser.add_argument("--clients", type=int, nargs="+", default=[1000, 10_000, 100_000])
     arguments = parser.parse_args()
     size = arguments.mebibytes * 2**20
     print(f"{arguments.mebibytes} MiB, {arguments.saves} saves. Sizes are against that state's.")

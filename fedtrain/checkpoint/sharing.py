@@ -20,6 +20,8 @@ from fedtrain.storage.folder import Content, Entry, RunFolder
 # Small items are packed together, so a file may outlive some of them. Less waste means more
 # rewriting, and at about this share the two cost the disk least.
 _MOST_WASTE = 0.12
+# Files of more items than this waste about as much whatever their size, so they may as well be few.
+_MANY_IN_A_FILE, _FEW_FILES = 8, 512
 _DONORS_TRIED = 3
 
 _logger = logging.getLogger(__name__)
@@ -32,8 +34,12 @@ class _Packing(NamedTuple):
     least_bytes: int
     most_bytes: int
 
-    def file_bytes(self, total: int) -> int:
-        return min(max(total // self.files, self.least_bytes), self.most_bytes)
+    def file_bytes(self, wanted: Mapping[Any, "_Wanted"]) -> int:
+        total = sum(each.size for each in wanted.values())
+        size = max(total // self.files, self.least_bytes)
+        if size * len(wanted) > _MANY_IN_A_FILE * total:
+            size = max(size, total // _FEW_FILES)
+        return min(size, self.most_bytes)
 
 
 _ON_A_DISK = _Packing(4096, 16 * 2**10, 16 * 2**20)
@@ -207,7 +213,7 @@ class Plan:
                 excess -= waste[name]
                 del used[name]
         # Each save leaves a file that is not full. They must not pile up.
-        file_bytes = self._packing.file_bytes(total)
+        file_bytes = self._packing.file_bytes(wanted)
         small = sorted((name for name in used if used[name] < file_bytes / 4), key=used.__getitem__)
         if len(small) > 8 + len(used) // 8:
             for name in small[: 8 + len(used) // 32]:
@@ -217,7 +223,7 @@ class Plan:
         return taken
 
     def _pack(self, kind: str, missing: list[_Wanted], wanted: Mapping[Any, _Wanted]) -> list[str]:
-        file_bytes = self._packing.file_bytes(sum(each.size for each in wanted.values()))
+        file_bytes = self._packing.file_bytes(wanted)
         names: list[str] = []
         room = 0
         # Small ones first, so that large ones do not come between them.
