@@ -3,7 +3,7 @@
     python -m experiments.benchmark.idle_clients [--folder=DIR] [--gibibytes=4] [--clients=1000]
 
 Each run trains every client once, is resumed for the rounds that are timed, and ends with an
-evaluation of every client's own model. It needs five times the states' size on the disk. Linux only.
+evaluation of every client's own model. It needs six times the states' size of disk. Linux only.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def peak_mebibytes(*words: str) -> float:
     return usage.ru_maxrss / 1024
 
 
-def measure(folder: str, count: int, state_bytes: int, timed: int, every: int) -> float:
+def measure(folder: str, count: int, state_bytes: int, timed: int, every: int) -> list[float]:
 
     first, peaks = -(-count // COHORT), []
     for rounds in (first, first + timed):
@@ -82,17 +82,16 @@ def measure(folder: str, count: int, state_bytes: int, timed: int, every: int) -
     with open(run / "results.csv") as file:
         rows = [*csv.DictReader(file)][first + 2 :]  # The first after a restart compiles.
     clocks = ("train/total_round_secs", "train/write_checkpoint_secs")
-    secs = statistics.mean(sum(float(row[clock]) for clock in clocks) for row in rows)
+    alone, waited = (statistics.mean(float(row[clock]) for row in rows) for clock in clocks)
     stored = {path.stat().st_ino: path.stat().st_size for path in run.glob("ckpt_*/*")}
     print(f"{count} clients, {count * state_bytes / 2**20:.0f} MiB of states")
     print(f"  peak memory, MiB        {peaks[0]:.0f}, and {peaks[1]:.0f} when resumed")
-    print(f"  a round with saves, s   {secs:.3f}")
+    print(f"  a round, s              {alone:.3f}, and {alone + waited:.3f} with waits for saves")
     print(f"  checkpoints, MiB        {sum(stored.values()) / 2**20:.0f}")
     for command in ("status", "verify"):
-        print(
-            f"  {command}, MiB             {peak_mebibytes('-m', 'fedtrain', command, str(run)):.0f}"
-        )
-    return secs
+        peak = peak_mebibytes("-m", "fedtrain", command, str(run))
+        print(f"  {command}, MiB             {peak:.0f}")
+    return [alone, alone + waited]
 
 
 def main() -> None:
@@ -109,7 +108,8 @@ def main() -> None:
             measure(folder, count, state_bytes, arguments.rounds, arguments.rounds_per_checkpoint)
             for count in (arguments.clients // 10, arguments.clients)
         )
-    print(f"A round takes {many / few:.2f} times as long as with a tenth of the clients.")
+    alone, with_waits = (large / small for large, small in zip(many, few, strict=True))
+    print(f"A round against a tenth's: {alone:.2f}, and {with_waits:.2f} with waits for saves")
 
 
 if __name__ == "__main__":

@@ -95,9 +95,10 @@ def measure(
             before = files
     later = slice(max(3, saves // 2), None)  # Each of the two lines begins with a whole copy.
     count = len([*(folder / f"ckpt_{saves - 1:06d}").iterdir()])
+    share = statistics.mean(written[later]) / size
     waited = statistics.median(blocked[later])
     print(
-        f"{label:<22}{keep:>5}{max(totals) / size:>9.2f}{statistics.mean(written[later]) / size:>9.1%}"
+        f"{label:<22}{keep:>5}{max(totals) / size:>9.2f}{share:>9.1%}"
         f"{count:>7}{waited * 1000:>9.2f} ms{waited / format_1_secs(checkpoint):>13.3f}"
     )
 

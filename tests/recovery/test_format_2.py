@@ -1,7 +1,7 @@
 """What format 2 shares, and what it must not. Most recovery tests run on it too: see conftest.py.
 
-Every release must open the run in format_2/. Never write that folder again. It is `train(folder, 4)`
-with the sizes of `toy.use_format_2`, less all but the last checkpoint.
+Every release must open the run in format_2/. Never write that folder again. It is the last
+checkpoint of `train(folder, 4)`, with the sizes of the fixture `small`.
 """
 
 import copy
@@ -443,7 +443,7 @@ def test_damage_under_a_running_job_stops_it_and_a_restart_goes_on(run, small, m
     train(run, 3)
     with monkeypatch.context() as patch:
         patch.setattr(shelf.Shelf, "read", lambda self, start, size: bytes(size))
-        with pytest.raises(StorageError, match="damaged.*same command again"):
+        with pytest.raises(StorageError, match=r"damaged.*same command again"):
             train(run, 6)
     assert_same(train(run, 6), Tuning().after(6))
 
