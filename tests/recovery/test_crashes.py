@@ -31,7 +31,8 @@ def test_a_crash_at_any_file_operation_loses_nothing(
     )
     print(f"{len(crashed)} crash points")
     assert set(crashed) >= {"open", "write", "fsync", "rename", "mkdir", "unlink"}
-    assert ("link" in crashed) == (both_formats_slowly == 2)
+    # After a fallback with two kept, the first save has no earlier one to share with.
+    assert ("link" in crashed) == (both_formats_slowly == 2 and on_corrupt == "delete")
     assert "rmdir" in crashed or on_corrupt == "quarantine"
 
 
