@@ -78,7 +78,9 @@ def measure(
 ) -> None:
     settings = CheckpointSettings(keep_checkpoints=keep)
     best = {name: read_only(array) for name, array in state.model.non_trainable.items()}
-    blocked, written, totals, before = [], [], [], {}
+    blocked, totals = [], []
+    written: list[int] = []
+    before: dict[Any, int] = {}
     opened = open_folder(folder)
     with Checkpointer(opened, settings, read_checkpoint, lambda _: None, kept.SLOTS) as saver:
         for round_num in range(saves):

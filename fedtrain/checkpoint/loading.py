@@ -70,7 +70,8 @@ class Files:
         needs: Needs,
     ) -> None:
         self._folder, self._name, self._path = folder, name, folder.location(name)
-        self._members, self._sizes = members, {}
+        self._members = members
+        self._sizes: dict[str, int] = {}
         self._digests: dict[str, str] = {}
         self._failure: Exception | None = None
         try:
@@ -86,7 +87,8 @@ class Files:
 
     def _listed(self) -> tuple[dict[str, dict[str, str]], dict[str, list[str]]]:
         """Returns the arrays' keys by file and name, and the files of each mapping by client."""
-        members, shared, by_client = self._members, {}, {}
+        members, by_client = self._members, {}
+        shared: dict[str, dict[str, str]] = {}
         files = [ARRAYS, HISTORY]
         if members["format"] > 1:
             files += [file for file in members["files"] if file not in (ARRAYS, HISTORY)]

@@ -85,7 +85,8 @@ class Donor:
         others = [name for number, name in reversed(names) if last != number <= round_num]
         for name in others[:_DONORS_TRIED]:
             members = _members(folder, name)
-            if files := {new: old for new, old in _shareable(members).items() if new not in taken}:
+            # One that has any file of the last's is of the same line.
+            if (files := _shareable(members)) and taken.isdisjoint(files):
                 return cls(folder, name, members, files)
         return None
 
@@ -198,7 +199,8 @@ class Plan:
         identify: Callable[[str, parts.Item], Any],
     ) -> list[_Offer]:
         """Returns the offers that are worth having, in their order."""
-        used, waste, seen = {}, {}, set()
+        used, waste = {}, {}
+        seen: set[Any] = set()
         for offer in reversed(offers):
             sizes = {identify(key, item): item.size for key, item in offer.items.items()}
             useful = {identity for identity in sizes if identity in wanted} - seen

@@ -12,6 +12,8 @@ from fedtrain.checkpoint.reading import find_checkpoint, load_checkpoint
 from tests.recovery import jobs, toy
 from tests.support import REPO, run_cli, snapshot
 
+pytestmark = pytest.mark.usefixtures("both_formats_slowly")
+
 
 def as_json(*arguments, status=0):
     text = run_cli(*arguments, "--json", status=status).stdout
@@ -106,8 +108,6 @@ def test_the_loop_and_these_commands_load_nothing_heavy(run):
 import sys
 from fedtrain.cli.main import run_command
 from tests.recovery import toy
-
-pytestmark = pytest.mark.usefixtures("both_formats_slowly")
 toy.train({str(run)!r}, 2)
 assert [run_command([name, {str(run)!r}]) for name in ("status", "verify")] == [0, 0]
 assert not {{"tensorflow", "keras", "pandas", "fsspec"}} & sys.modules.keys()
