@@ -153,7 +153,7 @@ class _Majority(_Baseline):
 
     def initialize(self) -> ServerState:
         state = super().initialize()
-        if self.data.task.kind == "compiled":
+        if self.data.task.target_dtype:
             if self.constant_weights is None:
                 raise TypeError("A compiled task's majority baseline needs constant_weights.")
             return dataclasses.replace(state, model=self.constant_weights())

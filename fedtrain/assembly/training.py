@@ -17,6 +17,7 @@ from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
 from fedtrain.assembly import devices, own_classes, own_flags, privacy, process
+from fedtrain.assembly.asking import ask_model
 from fedtrain.assembly.config import (
     CLASS_FLAGS_GIVEN,
     MODEL_FLAGS_GIVEN,
@@ -339,6 +340,8 @@ def _warm_start(config: Config, saved: Checkpoint | None) -> WarmStart | None:
 def _load_data(
     config: Config, objects: Objects, saved: Checkpoint | None, source: WarmStart | None
 ) -> FederatedData:
+    """A run that has begun follows its encoders, and does not ask the model again."""
+
     def load(assets: Any) -> FederatedData:
         return load_data(
             config.data,
@@ -347,6 +350,7 @@ def _load_data(
             assets=assets,
             data=objects.data,
             test_data=objects.test_data,
+            signature_fn=None if saved else functools.partial(ask_model, config, objects.model),
         )
 
     if not saved:

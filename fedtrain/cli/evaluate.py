@@ -86,6 +86,7 @@ def _own_clients(
 ) -> Sequence[Client]:
     given = {"data": moved_to, "encoding": encoding}
     settings = trained.data_settings(**{name: value for name, value in given.items() if value})
+    settings = dataclasses.replace(settings, class_weight=None)  # They count in training only.
     if FROM_PYTHON in (settings.data, settings.test_data):
         raise UsageError("This run's data came from a Python program. Give a file to score.")
     model, seed = trained.settings["model"], trained.settings["seed"]

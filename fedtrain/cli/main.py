@@ -1,6 +1,7 @@
 """The `fedtrain` command: finds the subcommand, and turns its errors into an exit status."""
 
 import importlib
+import io
 import sys
 from typing import NoReturn
 
@@ -18,7 +19,7 @@ SUBCOMMANDS = {
     "verify": "Check each of a run's checkpoints for damage",
     "export": "Write a run's model as a .keras file or a SavedModel",
     "evaluate": "Score a run's model on its test data or on other data",
-    "predict": "Write a run's predictions for a file, as CSV",
+    "predict": "Write a run's predictions for a file, as CSV or arrays",
     "report": "Make an HTML page of one or more runs",
     "sweep": "Train a grid of settings",
     "privacy": "Work out a private run's epsilon, or its noise, without training",
@@ -31,6 +32,8 @@ def main() -> NoReturn:
 
 def run_command(argv: list[str]) -> int:
     """Runs `fedtrain *argv` and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of some name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with exiting_on_signals():
         return exit_status_of(lambda: _dispatch(argv))
 

@@ -70,7 +70,7 @@ class Task:
 
     | kind | y of one example | num_outputs |
     |---|---|---|
-    | classification | int32 class | classes |
+    | classification | int32 class, or one-hot with a `target_shape` | classes |
     | regression | float32 [num_outputs] | targets |
     | multilabel | float32 [num_outputs] of 0 and 1 | tags |
     | next_token | int32 [length], with 0 for padding, as in x | vocabulary size |
@@ -111,6 +111,10 @@ class Task:
 
         size = sum(math.prod(array.shape[1:]) for array in arrays_of(y))
         return cls("compiled", *described(x), size, (), *described(y), *described(sample_weight))
+
+    def classes_in(self, y: np.ndarray) -> np.ndarray:
+        """Returns a classification's labels as class numbers."""
+        return y.argmax(axis=-1) if self.target_shape else y.reshape(-1)
 
     @property
     def num_inputs(self) -> int:

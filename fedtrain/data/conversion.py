@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.clients import (
     ArrayClient,
     BatchedClient,
     Client,
     Examples,
-    Features,
+    count_rows,
     join_rows,
     map_examples,
 )
@@ -41,14 +42,14 @@ def as_client(obj: Any, default_id: str) -> Client:
             f"{name} is a {type(obj).__name__}. Give (x, y), or a tf.data.Dataset of such batches."
         )
     batches = [_examples(batch, name) for batch in elements_of(obj, name)]
-    batches = [batch for batch in batches if len(batch[1])]
+    batches = [batch for batch in batches if count_rows(batch[1])]
     if not batches:
         return BatchedClient(default_id, np.zeros(0, np.float32), np.zeros(0, np.float32), ())
     if len(set(map(len, batches))) > 1:
         raise UsageError(f"{name} has sample weights in only some batches. Give them in all.")
     map_examples(functools.partial(_check_shapes, name), *batches)
     x, y, *weights = join_rows(*batches)
-    sizes = tuple(len(batch[1]) for batch in batches)
+    sizes = tuple(count_rows(batch[1]) for batch in batches)
     return BatchedClient(default_id, x, y, sizes, sample_weight=next(iter(weights), None))
 
 
@@ -67,18 +68,27 @@ def _examples(pair: Any, name: str) -> Examples:
     if not isinstance(pair, tuple | list) or len(pair) not in (2, 3):
         found = f"the keys {list(pair)}" if isinstance(pair, Mapping) else type(pair).__name__
         raise UsageError(f"{name} must give (x, y), or a mapping of 'x' and 'y'; found {found}.")
-    x, y, *weights = pair
-    if np.isscalar(y) or getattr(y, "shape", None) == ():
+    x, y, *weights = nests.told_from_rows(pair)
+    if any(np.isscalar(a) or getattr(a, "shape", None) == () for _, a in nests.leaves(y)):
         raise UsageError(f"{name} gives single examples. Batch them, as with `dataset.batch(20)`.")
-    inputs = (
-        {f"x[{key}]": value for key, value in x.items()} if isinstance(x, Mapping) else {"x": x}
+    given = {"x": x, "y": y}
+    if weights and weights[0] is not None:
+        given["sample_weight"] = weights[0]
+    columns = {root: nests.columns_of(root, nest) for root, nest in given.items()}
+    records = array_records(name, {k: v for each in columns.values() for k, v in each.items()})
+
+    def array_of(root: str, column: str) -> np.ndarray:
+        array = records.columns[column]
+        if root == "sample_weight":
+            return SampleWeights(column, list(array.shape[1:])).encode(records)
+        return _narrow(array)
+
+    return tuple(
+        nests.nest_of(
+            [path for path, _ in nests.leaves(nest)], [array_of(root, c) for c in columns[root]]
+        )
+        for root, nest in given.items()
     )
-    *arrays, y = map(_narrow, array_records(name, {**inputs, "y": y}).columns.values())
-    features: Features = dict(zip(x, arrays, strict=True)) if isinstance(x, Mapping) else arrays[0]
-    if not weights or weights[0] is None:
-        return features, y
-    weighted = array_records(name, {"y": y, "sample_weight": weights[0]})
-    return features, y, SampleWeights("sample_weight").encode(weighted)
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:

@@ -3,11 +3,12 @@
 docs/exports.md defines each key, and its example is tested against the encoders.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedtrain.data import names
+from fedtrain.data import names, nests
 from fedtrain.data.encoders import cells, text
 from fedtrain.data.encoders.arrays import PIXELS, ArrayInputs
 from fedtrain.data.encoders.columns import Column
@@ -15,10 +16,13 @@ from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.ids import IdColumn
 from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels
+from fedtrain.data.encoders.masks import Masks, value_name
+from fedtrain.data.encoders.named_columns import NamedColumns
 from fedtrain.data.encoders.one_hot import FEATURES
 from fedtrain.data.encoders.table import TableInputs, TableWithIds
-from fedtrain.data.encoders.weights import ClassWeights, SampleWeights
-from fedtrain.data.inference import takes_logits
+from fedtrain.data.encoders.targets import ArrayTarget, OneHotClasses, Outputs
+from fedtrain.data.encoders.weights import ClassWeights, SampleWeights, WeightsByOutput
+from fedtrain.data.inference import loss_at, takes_logits
 from fedtrain.data.numerals import read_cell
 from fedtrain.data.preprocessing import Preprocessing
 
@@ -35,7 +39,7 @@ def describe_encoding(assets: Mapping[str, Any], loss: Any) -> dict[str, Any]:
     encoding = {
         "version": _VERSION,
         "inputs": _inputs(preprocessing),
-        "outputs": _outputs(preprocessing, takes_logits(loss)),
+        "outputs": _outputs(preprocessing, loss),
         "label": _label(preprocessing.labels),
         "weights": _weights(preprocessing.weights),
         "key_replacements": _replacements(names.KEY_REPLACEMENTS),
@@ -47,14 +51,18 @@ def _inputs(preprocessing: Preprocessing) -> list[dict[str, Any]]:
     inputs, finishing, task = preprocessing.inputs, preprocessing.finishing, preprocessing.task
     if isinstance(inputs, ArrayInputs) and len(inputs.columns) > 1:
         return [
-            _input(name, task.input_shape[name], task.input_dtype[name], _array(inputs, place))
-            for place, name in enumerate(inputs.columns)
+            _input(name, inputs.shapes[n], nests.at(inputs.dtype, path), _array(inputs, n))
+            | {"path": list(path)}
+            for n, (name, path) in enumerate(zip(inputs.columns, inputs.paths, strict=True))
         ]
     if isinstance(inputs, TableWithIds):
         by_name = {fields["name"]: _ids(IdColumn(**fields)) for fields in inputs.ids}
-        if inputs.fitted:
+        if isinstance(inputs, NamedColumns):
+            for name, own in inputs.columns_by_input.items():
+                by_name[name] = _table(TableInputs([f for f in inputs.fitted if f["name"] in own]))
+        elif inputs.fitted:
             by_name[FEATURES] = _table(inputs)
-        if len(by_name) > 1:
+        if isinstance(task.input_dtype, dict):
             shapes, dtypes = task.input_shape, task.input_dtype
             return [_input(name, shapes[name], dtypes[name], by_name[name]) for name in by_name]
         (steps,) = by_name.values()
@@ -68,7 +76,8 @@ def _inputs(preprocessing: Preprocessing) -> list[dict[str, Any]]:
 
 
 def _input(name: str | None, shape: Sequence[int], dtype: str, steps: list[Step]) -> dict[str, Any]:
-    return {"name": name, "shape": list(shape), "dtype": dtype, "steps": steps}
+    path = [] if name is None else [name]
+    return {"name": name, "path": path, "shape": list(shape), "dtype": dtype, "steps": steps}
 
 
 def _array(inputs: ArrayInputs, place: int, is_scaled: bool = True) -> list[Step]:
@@ -150,9 +159,18 @@ def _text(inputs: text.Tokens | text.LabelledWords | text.BagOfWords) -> list[St
     return [read, split, ids]
 
 
-def _outputs(preprocessing: Preprocessing, from_logits: bool) -> dict[str, Any]:
+def _outputs(preprocessing: Preprocessing, loss: Any) -> dict[str, Any]:
     inputs, labels, task = preprocessing.inputs, preprocessing.labels, preprocessing.task
+    if isinstance(labels, Outputs):
+        parts = []
+        for part, path in zip(labels.parts, labels.paths, strict=True):
+            alone = dataclasses.replace(preprocessing, labels=part)
+            parts.append({"path": path, **_outputs(alone, loss_at(loss, path, part.column))})
+        return {"kind": "several", "size": task.num_outputs, "parts": parts}
+    from_logits = takes_logits(loss_at(loss, (), ""))
     outputs: dict[str, Any] = {"kind": task.kind, "size": task.num_outputs}
+    if task.kind == "compiled":
+        return {**outputs, "kind": "array", "from_logits": from_logits}
     if task.kind == "regression" and isinstance(labels, Labels):
         outputs.update(mean=labels.mean, deviation=labels.deviation)
     elif task.kind != "reconstruction":
@@ -168,6 +186,22 @@ def _label(labels: Labels | text.Tags | None) -> dict[str, Any] | None:
     label: dict[str, Any] = {"column": labels.column}
     if isinstance(labels, text.Tags):
         return {**label, "rule": "tags", "separator": "|"}
+    if isinstance(labels, Outputs):
+        parts = zip(labels.parts, labels.paths, strict=True)
+        return {
+            **label,
+            "rule": "several",
+            "parts": [{"path": at, **(_label(p) or {})} for p, at in parts],
+        }
+    if isinstance(labels, OneHotClasses):
+        label["one_hot"] = labels.width
+    if isinstance(labels, ArrayTarget):
+        label |= {"rule": "array", "shape": labels.shape, "dtype": labels.dtype}
+        label |= {"one_hot": labels.classes} if labels.is_one_hot else {}
+        if isinstance(labels, Masks):
+            values = map(value_name, labels.pixel_values)
+            label |= {"rule": "mask", "classes": dict(zip(values, labels.targets, strict=True))}
+        return label
     if isinstance(labels, LabelColumns):
         columns = [
             {"name": name, "words": _truths(), "blank_keys": _blank_keys(missing)}
@@ -191,6 +225,8 @@ def _label(labels: Labels | text.Tags | None) -> dict[str, Any] | None:
 def _weights(weights: SampleWeights | ClassWeights | None) -> dict[str, Any] | None:
     if isinstance(weights, ClassWeights):
         return {"by_class": weights.by_class}
+    if isinstance(weights, WeightsByOutput):
+        return {"columns": [part.column for part in weights.parts]}
     return {"column": weights.column} if weights else None
 
 

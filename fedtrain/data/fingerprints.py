@@ -39,6 +39,8 @@ def digest_records(records: Records) -> str:
             continue
         if records.images is not None and name == "file":
             values = np.array([image.digest for image in records.images], object)
+        if records.images is not None and name == "mask":
+            values = np.array([image.mask.digest for image in records.images], object)
         digest.update(repr((name, values.shape)).encode(errors="replace"))
         if values.dtype == object:
             distinct, codes = factorize(values.ravel())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.clients import Client, Features, Task
 from fedtrain.data.encoders.labels import Labels, unlabelled_rows
 from fedtrain.data.encoders.table import TableWithIds
@@ -14,7 +15,7 @@ from fedtrain.data.encoders.text import Tokens
 from fedtrain.data.loading import tidied
 from fedtrain.data.names import column_key
 from fedtrain.data.prepared import make_clients
-from fedtrain.data.preprocessing import Preprocessing
+from fedtrain.data.preprocessing import LabelEncoder, Preprocessing
 from fedtrain.data.records import Records, as_text
 from fedtrain.data.settings import DataSettings
 from fedtrain.data.sources import open_source
@@ -26,7 +27,7 @@ class Inputs:
     """A file's examples, encoded for the model and in the file's order."""
 
     x: Features
-    y: np.ndarray | None  # None unless every example has a label that the model knows of.
+    y: Any  # None unless every example has a label that the model knows of.
     identifiers: dict[str, list[str]]  # Each column that is not an input, as it was written.
     task: Task
 
@@ -47,12 +48,26 @@ def takes_logits(loss: Any) -> bool:
     return bool(config.get("from_logits", getattr(loss, "from_logits", False)))
 
 
+def loss_at(loss: Any, path: nests.Path, name: str) -> Any:
+    """Returns one output's part of a compiled loss, which may go by its place or by its name."""
+    if isinstance(loss, dict | list | tuple) and not path and len(loss) == 1:
+        return next(iter(loss.values() if isinstance(loss, dict) else loss))
+    for key in path:
+        if isinstance(loss, dict):
+            loss = loss.get(key, loss.get(name))
+        elif isinstance(loss, list | tuple) and isinstance(key, int):
+            loss = loss[key] if key < len(loss) else None
+    return loss
+
+
+def labels_of(assets: Mapping[str, Any]) -> LabelEncoder | None:
+    return Preprocessing.from_assets(assets).labels
+
+
 def in_label_units(outputs: np.ndarray, assets: Mapping[str, Any]) -> np.ndarray:
     """Returns a regression's outputs, or targets, in the units of the label column."""
     labels = Preprocessing.from_assets(assets).labels
-    if not isinstance(labels, Labels) or (labels.mean, labels.deviation) == (0, 1):
-        return outputs
-    return np.asarray(outputs, np.float64) * labels.deviation + labels.mean
+    return labels.unscaled(outputs) if isinstance(labels, Labels) and labels.is_scaled else outputs
 
 
 def load_clients(
@@ -87,7 +102,7 @@ def _open(data: Any, preprocessing: Preprocessing, settings: DataSettings | None
     return source.test or source.train
 
 
-def _labels(records: Records, preprocessing: Preprocessing) -> np.ndarray | None:
+def _labels(records: Records, preprocessing: Preprocessing) -> Any:
     labels = preprocessing.labels
     if not labels:
         return None

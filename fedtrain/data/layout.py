@@ -11,6 +11,7 @@ from pathlib import Path
 from fedtrain.core.errors import UsageError
 from fedtrain.data.fingerprints import digest_file
 from fedtrain.data.names import listing, natural_order
+from fedtrain.data.pairing import pairs_in
 from fedtrain.data.records import ImageFile, Records, objects
 
 _log = logging.getLogger(__name__)
@@ -116,23 +117,38 @@ def survey(path: Path) -> tuple[str, dict[str, list[DataFile]]]:
 
 
 def image_records(files: list[DataFile], name: str) -> Records:
-    """Returns the paths of images, with the class and the client that their folders name.
+    """Returns the paths of images, with the class or mask and the client that their folders name.
 
-    The layout is client/class/image, class/image, or bare images. No image is decoded yet.
+    The layout is client/class/image, class/image, or bare images; or client/images/image beside
+    client/masks/image, where the client may be left out. No image is decoded yet.
     """
     depth = collections.Counter(len(file.names) for file in files).most_common(1)[0][0]
     for file in files:
         if len(file.names) != depth or depth > 3:
             raise UsageError(
                 f"{file.path} is {len(file.names) - 1} folder(s) deep. Arrange all images of "
-                f"{name} as class/image, or all as client/class/image."
+                f"{name} as class/image, or all as client/class/image. Masks go in a folder "
+                "masks/, beside images/."
             )
+    if pairs := pairs_in([(file.path, file.names) for file in files]):
+        paths, masks, names = zip(*pairs, strict=True)
+        return Records(
+            "images",
+            name,
+            {"file": objects(map(str, paths)), "mask": objects(map(str, masks))},
+            objects(file.client for file in map(DataFile, paths, names)) if depth == 3 else None,
+            images=objects(map(_image_file, paths, map(_image_file, masks))),
+        )
     columns = {"file": objects(str(file.path) for file in files)}
     if depth > 1:
         columns["label"] = objects(file.names[-2] for file in files)
     clients = objects(file.client for file in files) if depth == 3 else None
-    images = objects(ImageFile(str(f.path.absolute()), digest_file(f.path)) for f in files)
+    images = objects(_image_file(file.path) for file in files)
     return Records("images", name, columns, clients, images=images)
+
+
+def _image_file(path: Path, mask: ImageFile | None = None) -> ImageFile:
+    return ImageFile(str(path.absolute()), digest_file(path), mask)
 
 
 def entries_of(folder: Path) -> list[os.DirEntry[str]]:

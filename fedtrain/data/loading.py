@@ -19,6 +19,7 @@ from fedtrain.data.prepared import Grouped, make_clients
 from fedtrain.data.preprocessing import Preprocessing
 from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
+from fedtrain.data.signature import SignatureFn
 from fedtrain.data.sources import open_source
 from fedtrain.data.stores import Part, Source, Store, read_whole, sample_of
 
@@ -37,6 +38,7 @@ def load_data(
     assets: Mapping[str, Any] | None = None,
     data: Any = None,
     test_data: Any = None,
+    signature_fn: SignatureFn | None = None,
 ) -> FederatedData:
     """Returns the data that the settings name.
 
@@ -47,12 +49,14 @@ def load_data(
       assets: Those of a checkpoint, to be used in place of fitting.
       data: Anything that `federated_data` takes, to be read in place of --data.
       test_data: Likewise, in place of --test_data.
+      signature_fn: Asks the model what it takes. Without it, `assets` or a guess decide.
     """
     if test_data is not None:
         settings = dataclasses.replace(settings, test_data="test_data")  # Checks it against others.
     else:
         test_data = settings.test_data
-    return _load(settings.data if data is None else data, test_data, settings, model, seed, assets)
+    data = settings.data if data is None else data
+    return _load(data, test_data, settings, model, seed, assets, signature_fn)
 
 
 @takes_flags(_OPTIONS)
@@ -69,9 +73,9 @@ def federated_data(
 
     Args:
       data: A name or path, as for --data; a DataFrame; arrays `(x, y)` or `(x, y, client)`; a
-        `tf.data.Dataset`; a dict from client id to any of the last three, or a list of them; or a
-        TensorFlow Federated `ClientData`, whose clients are read on demand. Within one client's
-        data or a `tf.data.Dataset`, a third array holds sample weights.
+        `tf.data.Dataset`; a dict from client id to any of the last three, or a list of them or of
+        `ArrayClient`s; or a TensorFlow Federated `ClientData`, whose clients are read on
+        demand. Within one client's data or a `tf.data.Dataset`, a third array holds sample weights.
       test_data: Likewise. Without it, a fifth of each client is held out.
       model: A built-in model's name, which chooses the default preprocessing.
       assets: Those of earlier data, to encode this in the same way.
@@ -102,12 +106,17 @@ def _load(
     model: str,
     seed: int,
     assets: Mapping[str, Any] | None,
+    signature_fn: SignatureFn | None,
 ) -> FederatedData:
     saved = Preprocessing.from_assets(assets) if assets else None
     source = _open(data, test_data, settings, saved, planning.reads_prose(settings, model))
     digest = fingerprint([source.train, source.validation, source.test])
-    plan = planning.make_plan(_records_of(source.train, 1), settings, model or "", saved)
+    signature = signature_fn(None) if signature_fn else None
+    plan = planning.make_plan(_records_of(source.train, 1), settings, model or "", saved, signature)
     parts = _tidied_parts(source, plan)
+    if signature_fn and signature and signature.needs_inputs:
+        task = fitting.trial_task(plan, _records_of(parts["train"], _SAMPLE_CLIENTS), source)
+        plan = dataclasses.replace(plan, signature=signature_fn(task) if task else signature)
 
     # Of a store, a sample stands for the whole, and one client will do if nothing is to be fitted.
     is_fitted = plan.saved_inputs and (plan.saved_labels or not plan.label_column)

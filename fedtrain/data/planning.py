@@ -4,14 +4,18 @@ import dataclasses
 import logging
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.encoders import arrays, cells, text, weights
 from fedtrain.data.encoders.label_fitting import positive_keys
 from fedtrain.data.encoders.labels import Labels
+from fedtrain.data.encoders.masks import has_masks
+from fedtrain.data.encoders.named_columns import NamedColumns
 from fedtrain.data.encoders.table import TableWithIds
 from fedtrain.data.names import column_key, listing, names_in
 from fedtrain.data.preprocessing import InputEncoder, LabelEncoder, Preprocessing
 from fedtrain.data.records import Records
 from fedtrain.data.settings import DataSettings
+from fedtrain.data.signature import Signature
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +40,7 @@ class Plan:
     label_columns: dict[str, list[str]]  # Each with its codes for a missing value.
     text_column: str | None
     weight_column: str | None
+    signature: Signature | None  # None if nobody asked the model, as when a run is resumed.
 
     @property
     def label_column(self) -> str | None:
@@ -58,6 +63,8 @@ class Plan:
             return None
         inputs, asked = self.saved.inputs, set(map(column_key, self.settings.embedding_columns))
         embedded = inputs.vocabulary_sizes if isinstance(inputs, TableWithIds) else {}
+        if isinstance(inputs, NamedColumns):  # Its model asked for ids beyond those of the flag.
+            asked |= set(map(column_key, embedded))
         if asked and asked != set(map(column_key, embedded)):
             return None
         modes = {self.mode, self.saved.finishing.mode}
@@ -69,6 +76,8 @@ class Plan:
         labels, settings = self.saved and self.saved.labels, self.settings
         if not labels or column_key(labels.column) != column_key(self.label_column or ""):
             return None
+        if self.signature is None and type(labels) not in (Labels, text.Tags):
+            return labels  # The model chose these, whatever the flags said.
         if settings.label_type not in (None, labels.kind):
             return None
         if settings.num_classes not in (None, labels.num_outputs):
@@ -80,11 +89,15 @@ class Plan:
 
 
 def make_plan(
-    records: Records, settings: DataSettings, model: str, saved: Preprocessing | None
+    records: Records,
+    settings: DataSettings,
+    model: str,
+    saved: Preprocessing | None,
+    signature: Signature | None = None,
 ) -> Plan:
     """Decides what each column is for, from the flags and the columns' names and types."""
     text_column = _find_text(records, settings, model)
-    labels = _find_labels(records, settings, saved, text_column)
+    labels = _find_labels(records, settings, saved, text_column, signature or Signature())
     label = next(iter(labels), None)
     mode = settings.preprocessing or _choose_mode(records, model, text_column, label)
     if saved and saved.finishing.mode == "tokens" and mode == "bag_of_words":
@@ -94,6 +107,8 @@ def make_plan(
         # The saved run read words, even if its model was char_lstm, the default for a small
         # vocabulary.
         mode = "words"
+    if mode == "crop" and has_masks(records):
+        raise UsageError("--preprocessing=crop would not crop the masks. Use --image_size instead.")
     if mode in _TEXT_MODES and text_column is None:
         raise UsageError(
             f"{records.name} has no text to read as {mode.replace('_', ' ')}. Name its column "
@@ -103,7 +118,7 @@ def make_plan(
         if records.kind == "images":
             raise UsageError(
                 f"{records.name} has no class folders. Arrange it as class/image or "
-                "client/class/image."
+                "client/class/image. For segmentation, put images/ and masks/ side by side."
             )
         raise UsageError(
             f"{records.name} has no 'label', 'target' or 'y' to predict. Name the label with "
@@ -126,7 +141,7 @@ def make_plan(
     if mode in ("reconstruction", "characters", "words"):
         missing = {}
     weight = _find_weights(records, settings, saved, labels)
-    return Plan(settings, saved, mode, client, missing, text_column, weight)
+    return Plan(settings, saved, mode, client, missing, text_column, weight, signature)
 
 
 def reads_prose(settings: DataSettings, model: str) -> bool:
@@ -134,7 +149,11 @@ def reads_prose(settings: DataSettings, model: str) -> bool:
 
 
 def _find_labels(
-    records: Records, settings: DataSettings, saved: Preprocessing | None, text_column: str | None
+    records: Records,
+    settings: DataSettings,
+    saved: Preprocessing | None,
+    text_column: str | None,
+    signature: Signature,
 ) -> list[str]:
     if given := settings.label_column:
         names = [given] if records.find(given) else names_in(given) or [given]
@@ -144,8 +163,15 @@ def _find_labels(
     )
     if earlier and all(earlier):
         return list(filter(None, earlier))
+    if has_masks(records):
+        return ["mask"]
+    if nested := nests.inside("y", records.columns):
+        return nested
+    named = [column for name in signature.output_names if name and (column := records.find(name))]
+    if len(named) == len(signature.outputs) > 1:
+        return named
     label = _usual_label(records) or (records.find("tags") if text_column else None)
-    return [label] if label else []
+    return [label] if label else named if len(named) == len(signature.outputs) else []
 
 
 def _find_weights(

@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fedtrain.data.clients import Client, Examples, Features, take_rows
-from fedtrain.data.encoders.finishing import Finishing
 from fedtrain.data.encoders.labels import Labels
-from fedtrain.data.encoders.one_hot import Expanding
 from fedtrain.data.encoders.text import Characters
 from fedtrain.data.holdout import Holdout
 from fedtrain.data.partitions import Groups, group_by_client
-from fedtrain.data.preprocessing import Preprocessing, with_weights
+from fedtrain.data.preprocessing import Completion, Preprocessing, with_weights
 from fedtrain.data.records import Records
 from fedtrain.data.stores import HeldRecords, Mapped, Part, Store, StoredClient
 
@@ -28,9 +27,9 @@ class CompactClient:
     id: str
     num_examples: int
     x: Features
-    y: np.ndarray | None
-    finishing: Finishing | Expanding
-    sample_weight: np.ndarray | None = None
+    y: Any
+    finishing: Completion
+    sample_weight: Any = None
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
         return with_weights(self.finishing.apply(self.x, self.y, rng), self.sample_weight)
@@ -83,18 +82,7 @@ class OnDemandClient:
         records = self.stored.read()
         if len(records):
             return self.preprocessing.examples(records, rng)
-        task = self.preprocessing.task
-        if task.kind in ("classification", "next_token"):
-            y = np.zeros((0, *(task.input_shape if task.kind == "next_token" else ())), np.int32)
-        else:
-            y = np.zeros((0, task.num_outputs), np.float32)
-        shape, dtype = task.input_shape, task.input_dtype
-        x: Features
-        if isinstance(shape, dict):
-            x = {name: np.zeros((0, *shape[name]), dtype[name]) for name in shape}
-        else:
-            x = np.zeros((0, *shape), dtype)
-        return with_weights((x, y), np.zeros(0, np.float32) if self.preprocessing.weights else None)
+        return self.preprocessing.no_examples()
 
 
 def is_fixed(client: Client) -> bool:
@@ -119,14 +107,7 @@ class Grouped:
 
 
 def strata(classes: Labels | None, records: Records) -> np.ndarray | None:
-    """Returns each record's class or number to stratify by, or None for other kinds of label."""
-    if classes is None or classes.kind not in ("classification", "regression"):
-        return None
-    # Scaling could round two labels to one value, and a resumed run, which has the scale already,
-    # would then get another split.
-    if classes.kind == "regression":
-        return classes.values(records).reshape(len(records), -1)[:, 0]
-    return classes.encode(records)
+    return classes.strata(records) if classes else None
 
 
 def make_clients(part: Part | Grouped, preprocessing: Preprocessing, name: str) -> Sequence[Client]:

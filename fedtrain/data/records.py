@@ -17,6 +17,7 @@ class ImageFile:
 
     path: str  # Absolute.
     digest: str
+    mask: "ImageFile | None" = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class Records:
     |---|---|
     | arrays | Numbers of any shape, or text, as a program wrote them |
     | table | One cell each, as a person may have typed them |
-    | images | `file`, and `label` if the folders give one |
+    | images | `file`, and `label` or `mask` if the folders give one |
     """
 
     kind: Literal["arrays", "table", "images"]
@@ -56,9 +57,10 @@ class Records:
             None if self.images is None else self.images[indices],
         )
 
-    def only(self, column: str) -> "Records":
-        numbers = {column: self.numbers[column]} if column in self.numbers else {}
-        return dataclasses.replace(self, columns={column: self.columns[column]}, numbers=numbers)
+    def only(self, *columns: str) -> "Records":
+        kept = {name: self.columns[name] for name in columns}
+        numbers = {name: self.numbers[name] for name in columns if name in self.numbers}
+        return dataclasses.replace(self, columns=kept, numbers=numbers)
 
     def where(self, index: int, column: str) -> str:
         """Returns the place of a value, for a message."""

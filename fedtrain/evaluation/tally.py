@@ -103,7 +103,7 @@ class Tally:
         if self._task.kind == "classification":
             outputs = np.asarray(first_array(forward.outputs)).astype(np.float32)
             outputs = outputs.reshape(batch.num_rows, -1)
-            self._labels.append(batch.y.reshape(-1).astype(np.intp))
+            self._labels.append(self._task.classes_in(batch.y).astype(np.intp))
             self._outputs.append(outputs if self._keeps_outputs else outputs.argmax(axis=1))
 
     def scores(self) -> Scores:

@@ -70,7 +70,7 @@ class LabelMix:
         for place in places.round().astype(int).tolist():
             client = clients[place]
             if client.num_examples and (num_read < _MAX_EXAMPLES_READ or len(counts) < 2):
-                labels = client.load()[1].ravel()
+                labels = task.classes_in(client.load()[1])
                 counts[client.id] = np.bincount(labels, minlength=task.num_outputs)
                 num_read += len(labels)
         table = np.array(list(counts.values()), np.int32)

@@ -56,17 +56,19 @@ def cnn_dropout(task: Task) -> keras.Model:
 
 def autoencoder(task: Task, *, sum_loss: bool = False) -> keras.Model:
     """With `sum_loss`, the loss is summed over the batch, and not averaged."""
+    # A thousand sigmoids, all near 0.5, would make a linear head diverge at the default rate.
+    activation = "sigmoid" if task.has_unit_targets else "tanh"
 
-    def sigmoids(name: str, widths: tuple[int, ...]) -> list[Any]:
+    def hidden(name: str, widths: tuple[int, ...]) -> list[Any]:
         return [
-            layers.Dense(width, activation="sigmoid", name=f"{name}_{i}")
+            layers.Dense(width, activation=activation, name=f"{name}_{i}")
             for i, width in enumerate(widths, 1)
         ]
 
     body = [
-        *sigmoids("encoder", (1000, 500, 250)),
+        *hidden("encoder", (1000, 500, 250)),
         layers.Dense(30, name="code"),
-        *sigmoids("decoder", (250, 500, 1000)),
+        *hidden("decoder", (250, 500, 1000)),
         layers.Dense(task.num_outputs, "sigmoid" if task.has_unit_targets else None, name="head"),
     ]
     loss = keras.losses.MeanSquaredError(reduction="sum") if sum_loss else None

@@ -38,7 +38,7 @@ def fit_to_task(model: Any, task: Task, label: str, loss: str = "own_or_guessed"
                 f"{label}: the layer {layer.name} is stateful, but batches are shuffled, "
                 "so none follows from the last.\nRemove stateful=True, and use longer sequences."
             )
-    x, y, weights = _probe_batch(task)
+    x, y, weights = probe_batch(task)
     _check_inputs(model, x, label)
     check_embeddings(model, task, x, label)
     with user_code.blaming(f"{label}: calling it on inputs of shape {_shapes(x)}"):
@@ -78,7 +78,7 @@ def _guess_loss(model: Any, task: Task, outputs: Any, label: str) -> None:
     objectives.compile_for(model, task, width, not _gives_probabilities(model, outputs, task))
 
 
-def _probe_batch(task: Task) -> tuple[Any, Any, Any]:
+def probe_batch(task: Task) -> tuple[Any, Any, Any]:
     """Makes up a batch of the task's shapes, so that a model can be built without the data."""
     rng = np.random.default_rng(0)
     rows = _PROBE_SIZE if task.num_inputs <= _MOST_INPUTS else 2
@@ -94,7 +94,7 @@ def _probe_batch(task: Task) -> tuple[Any, Any, Any]:
         return ones(shape, dtype)
 
     x = map_shapes(made_up, task.input_shape, task.input_dtype)
-    if task.kind == "compiled":
+    if task.target_dtype:
         y = map_shapes(ones, task.target_shape, task.target_dtype)
     elif task.kind in ("classification", "next_token"):
         y = ones(task.input_shape if task.kind == "next_token" else (), "int32")
@@ -168,7 +168,8 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, ...], label: str) 
     x, y, outputs, weights = batch
     loss = getattr(model.loss, "name", getattr(model.loss, "__name__", model.loss))
     name = re.sub("[^a-z]", "", loss.lower()) if isinstance(loss, str) else ""
-    if name == "categoricalcrossentropy" and task.kind in ("classification", "next_token"):
+    has_numbers = task.kind in ("classification", "next_token") and not task.target_dtype
+    if name == "categoricalcrossentropy" and has_numbers:
         raise UsageError(
             f"{label} is compiled with {loss}, which takes one-hot labels, but the labels are "
             "class numbers.\nCompile it with sparse_categorical_crossentropy."
@@ -179,7 +180,7 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, ...], label: str) 
             "\nCompile it with mean_squared_error, or leave it uncompiled."
         )
     has_classes = name in ("sparsecategoricalcrossentropy", "binarycrossentropy")
-    if has_classes and task.kind != "compiled" and hasattr(outputs, "shape"):
+    if (has_classes or task.target_dtype) and task.kind != "compiled" and hasattr(outputs, "shape"):
         _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
     shapes = f"labels of shape {_shapes(y)} and outputs of shape {_shapes(outputs)}"
     with user_code.blaming(f"{label}: its loss, on {shapes},"):

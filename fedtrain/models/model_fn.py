@@ -1,5 +1,6 @@
 """From `--model` to a built, compiled Keras model. Keras is imported when one is built."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -56,8 +57,12 @@ class ModelFn:
             if (build := self._function()) is None:
                 return keras.models.load_model(os.path.expanduser(str(self.model)))
             if arguments.requires(build, "vocabulary_sizes"):
-                keywords["vocabulary_sizes"] = dict(self.task.vocabulary_sizes)
+                keywords["vocabulary_sizes"] = copy.copy(self.task.vocabulary_sizes)
             return build(**keywords)
+
+    def needs_vocabulary_sizes(self) -> bool:
+        build = self._function()
+        return build is not None and arguments.requires(build, "vocabulary_sizes")
 
     def defaults(self) -> dict[str, Any]:
         """Returns the default of each `--model_<argument>`. This imports the model's code."""

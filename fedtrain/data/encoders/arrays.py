@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.clients import Features
 from fedtrain.data.encoders import image_files
 from fedtrain.data.names import column_key, listing
@@ -23,7 +24,7 @@ PIXELS = "uint8"
 
 @dataclasses.dataclass(frozen=True)
 class ArrayInputs:
-    """One array, or several that the model gets as a dict."""
+    """One array, or several that the model gets as a dict, or in the nest that they came in."""
 
     columns: list[str]
     shapes: list[list[int]]
@@ -32,8 +33,13 @@ class ArrayInputs:
 
     @classmethod
     def fit(
-        cls, train: Records, columns: Sequence[str], settings: DataSettings, are_tokens: bool
+        cls,
+        train: Records,
+        columns: Sequence[str],
+        settings: DataSettings,
+        unscaled: Collection[str],
     ) -> "ArrayInputs":
+        """`unscaled` are the columns that are known not to hold pixels."""
         if train.images is not None:
             shape = image_files.common_shape(train.columns["file"], settings.image_size)
             return cls(["x"], [list(shape)], [PIXELS], resizes=settings.image_size is not None)
@@ -41,10 +47,13 @@ class ArrayInputs:
             raise UsageError(
                 f"{train.name} has no inputs, only {listing(train.columns)}. Add an array 'x'."
             )
-        arrays = [_numeric(train, column) for column in columns]
-        is_raw = are_tokens or settings.preprocessing == "raw"
+        arrays = [_numeric(train, train.require(column, "the model")) for column in columns]
+        is_raw = settings.preprocessing == "raw"
         shapes = [list(array.shape[1:]) for array in arrays]
-        dtypes = [_choose_dtype(array, is_raw) for array in arrays]
+        dtypes = [
+            _choose_dtype(array, is_raw or column in unscaled)
+            for column, array in zip(columns, arrays, strict=True)
+        ]
         return cls(list(columns), [[1]] if shapes == [[]] else shapes, dtypes)
 
     @property
@@ -55,8 +64,15 @@ class ArrayInputs:
     def dtype(self) -> Any:
         return self._one_or_by_name([d if d == "int32" else "float32" for d in self.dtypes])
 
+    @property
+    def paths(self) -> list[nests.Path]:
+        if len(self.columns) == 1:
+            return [()]
+        paths = [nests.path_in("x", column) for column in self.columns]
+        return paths if all(paths) else [[column] for column in self.columns]
+
     def _one_or_by_name(self, values: list[Any]) -> Any:
-        return values[0] if len(values) == 1 else dict(zip(self.columns, values, strict=True))
+        return nests.nest_of(self.paths, values)
 
     def encode(self, records: Records) -> Features:
         if records.images is not None and self.dtypes == [PIXELS]:
@@ -69,7 +85,9 @@ class ArrayInputs:
             )
         if len(self.columns) == 1:
             return self._encode(records, 0, records.find(self.columns[0], *USUAL_NAMES))
-        return {name: self._encode(records, i, None) for i, name in enumerate(self.columns)}
+        return self._one_or_by_name(
+            [self._encode(records, i, None) for i in range(len(self.columns))]
+        )
 
     def _encode(self, records: Records, index: int, column: str | None) -> np.ndarray:
         column = column or records.require(self.columns[index], "the model")
@@ -100,9 +118,12 @@ class ArrayInputs:
 def input_columns(records: Records, not_inputs: Collection[str]) -> list[str]:
     """Returns `x` if there is one, and otherwise all arrays that are not named like labels."""
     offered = [name for name in records.columns if name not in not_inputs]
-    columns = [name for name in offered if name == records.find("x")] or [
-        name for name in offered if not column_key(name).endswith(("label", "labels"))
-    ]
+    columns = [name for name in offered if name == records.find("x")]
+    columns = (
+        columns
+        or nests.inside("x", offered)
+        or [name for name in offered if not column_key(name).endswith(("label", "labels"))]
+    )
     if records.kind == "arrays" and len(columns) < len(offered):
         _log.info("Not used as inputs: %s.", listing(n for n in offered if n not in columns))
     return columns

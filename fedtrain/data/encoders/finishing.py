@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.data.clients import Examples, Features
+from fedtrain.data.clients import Examples, Features, map_examples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Finishing:
     inverts: bool = False  # Federated EMNIST stores ink as 0, and the autoencoder expects it as 1.
 
     def apply(self, stored: Features, y: Any, rng: np.random.Generator | None = None) -> Examples:
-        if isinstance(stored, dict):
-            return {name: _scaled(array) for name, array in stored.items()}, y
+        if isinstance(stored, dict | tuple):
+            return map_examples(_scaled, stored), y
         if self.mode in ("characters", "words"):
             return np.ascontiguousarray(stored[:, :-1]), np.ascontiguousarray(stored[:, 1:])
         if self.mode == "crop":

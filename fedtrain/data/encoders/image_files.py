@@ -22,6 +22,7 @@ from fedtrain.data.records import ImageFile
 _GREY_MODES = frozenset(("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F"))
 _ORIENTATION_TAG = 0x0112
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+FIRST_COLOUR = 1 << 24  # Above every grey level and every index of a palette.
 _FILTERS_LOCK = threading.Lock()  # Threads in `catch_warnings` would restore each other's filters.
 
 
@@ -35,11 +36,7 @@ def common_shape(files: Collection[str], side: int | None) -> tuple[int, int, in
     channels = 1
     for file in files:
         with _opened(file) as image:
-            # `getexif` would decode a whole PNG in search of EXIF data, so it is called only where
-            # the header has some.
-            has_exif = "exif" in image.info
-            is_turned = has_exif and image.getexif().get(_ORIENTATION_TAG, 1) > 4
-            by_size[image.size[::-1] if is_turned else image.size].append(file)
+            by_size[_upright_size(image)].append(file)
             if channels == 1 and not _is_grey(image):
                 channels = 3
     usual, *others = sorted(by_size, key=lambda size: -len(by_size[size]))
@@ -73,6 +70,35 @@ def decode(files: Collection[ImageFile], shape: tuple[int, ...], resizes: bool) 
             raise _wrong_size(file.path, image.size, size)
         pixels[index] = np.asarray(image.resize(size, Image.Resampling.BILINEAR)).reshape(shape)
     return pixels
+
+
+def size_of(file: str) -> tuple[int, int]:
+    """Returns the width and height of an image once it is upright."""
+    with _opened(file) as image:
+        return _upright_size(image)
+
+
+def mask_values(file: ImageFile) -> np.ndarray:
+    """Returns each pixel's grey level, its index in a palette, or FIRST_COLOUR + 0xRRGGBB."""
+    from PIL import ImageOps
+
+    with _opened(file.path, _content_of(file)) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I") or (image.mode == "P" and not _is_grey(image)):
+            return np.asarray(image, np.int32)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, not classes; use an .npz file")
+        *colours, alpha = np.moveaxis(np.asarray(image.convert("RGBA"), np.int32), -1, 0)
+    red, green, blue = (colour * (alpha > 0) for colour in colours)  # Clear pixels are background.
+    packed = FIRST_COLOUR + (red << 16) + (green << 8) + blue
+    return np.where((red == green) & (green == blue), red, packed)
+
+
+def _upright_size(image: Any) -> tuple[int, int]:
+    # `getexif` would decode a whole PNG in search of EXIF data, so it is called only where the
+    # header has some.
+    is_turned = "exif" in image.info and image.getexif().get(_ORIENTATION_TAG, 1) > 4
+    return image.size[::-1] if is_turned else image.size
 
 
 def _content_of(file: ImageFile) -> bytes:

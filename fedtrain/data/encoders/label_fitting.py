@@ -35,7 +35,7 @@ def fit_labels(
         return _fit_yes_or_no(labels, records, settings)
     values, unread = cells.numbers_in(records, column, missing)
     kind = settings.label_type or ("classification" if settings.num_classes else None)
-    kind = kind or _judge_kind(records, column, values, unread)
+    kind = kind or judge_kind(records, column, values, unread)
     if kind == "multilabel":
         raise UsageError(
             f"--label_type=multilabel needs rows of 0 and 1, or tags joined by `|`, and "
@@ -51,7 +51,7 @@ def fit_labels(
     return Labels(column, kind, _checked_count(records, column, len(keys)), missing, names, keys)
 
 
-def _judge_kind(records: Records, column: str, values: np.ndarray, unread: np.ndarray) -> str:
+def judge_kind(records: Records, column: str, values: np.ndarray, unread: np.ndarray) -> str:
     if records.kind == "images" or _are_words(records, column, values, unread):
         return "classification"
     present = values[~np.isnan(values)]

@@ -47,6 +47,14 @@ class Labels:
         _log.info("The label is standardised: an error of 1 is %.6g of %r.", deviation, self.column)
         return dataclasses.replace(self, mean=mean, deviation=deviation)
 
+    @property
+    def is_scaled(self) -> bool:
+        return bool(np.any(self.mean) or np.any(np.not_equal(self.deviation, 1)))
+
+    def unscaled(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns a regression's outputs, or targets, in the units of the label column."""
+        return np.asarray(outputs, np.float64) * self.deviation + self.mean
+
     def encode(self, records: Records) -> np.ndarray:
         column = records.require(self.column, "--label_column")
         records = flattened(records, column)
@@ -66,6 +74,24 @@ class Labels:
         if self.kind == "multilabel":
             records.refuse(column, ~np.isin(values, (0, 1)), "is not 0 or 1")
         return ((values - self.mean) / self.deviation).astype(np.float32)
+
+    def finish(self, y: Any) -> Any:
+        """Returns what `encode` gave as the model takes it, where that needs more memory."""
+        return y
+
+    def none(self) -> Any:
+        """Returns the finished labels of no examples."""
+        if self.kind == "classification":
+            return np.zeros(0, np.int32)
+        return np.zeros((0, self.num_outputs), np.float32)
+
+    def strata(self, records: Records) -> np.ndarray | None:
+        """Returns each record's class or number to stratify by, or None for other kinds."""
+        # Scaling could round two labels to one value, and a resumed run, which has the scale
+        # already, would then get another split.
+        if self.kind == "regression":
+            return self.values(records).reshape(len(records), -1)[:, 0]
+        return self.encode(records) if self.kind == "classification" else None
 
     def numbers(self, records: Records, column: str) -> np.ndarray:
         if records.columns[column].ndim == 1 and records.columns[column].dtype == object:

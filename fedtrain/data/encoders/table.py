@@ -84,6 +84,10 @@ class TableInputs:
     def encode(self, records: Records) -> Features:
         return self.one_hot.apply(self.compact(records))
 
+    def is_bulky(self, num_rows: int) -> bool:
+        """Whether the rows should stay `compact` until they are used."""
+        return self.one_hot.is_bulky(num_rows)
+
     def check_client(self, client_id: str, num_rows: int) -> None:
         """Refuses a training client whose one-hot rows would be out of all proportion."""
         one_hot = self.one_hot

@@ -4,10 +4,12 @@ import dataclasses
 import logging
 import math
 import re
+from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.encoders import cells
 from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels, as_known, flattened
 from fedtrain.data.encoders.text import Tags
@@ -33,7 +35,10 @@ class SampleWeights:
     def column_in(self, records: Records) -> str | None:
         return records.find(self.column) or usual_column(records)
 
-    def encode(self, records: Records) -> np.ndarray | None:
+    def none(self) -> Any:
+        return np.zeros((0, *self.shape), np.float32)
+
+    def encode(self, records: Records) -> Any:
         if (column := self.column_in(records)) is None:
             return None
         records = flattened(records, column)
@@ -45,7 +50,29 @@ class SampleWeights:
             values = records.numbers_in(column)
         is_sound = (values >= 0) & (values <= np.finfo(np.float32).max)
         records.refuse(column, ~is_sound, "is no weight", "Give each example a number from 0 up.")
+        if self.shape and math.prod(values.shape[1:]) == math.prod(self.shape):
+            values = values.reshape(len(values), *self.shape)
         return values.astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightsByOutput(SampleWeights):
+    """A dict or tuple of sample weights, in columns such as `sample_weight['price']`."""
+
+    parts: list[SampleWeights] = dataclasses.field(default_factory=list)
+
+    def none(self) -> Any:
+        return self._nest([part.none() for part in self.parts])
+
+    def encode(self, records: Records) -> Any:
+        if not nests.inside(USUAL_NAMES[0], records.columns):
+            return None
+        for part in self.parts:
+            records.require(part.column, "the model")
+        return self._nest([part.encode(records) for part in self.parts])
+
+    def _nest(self, values: list[np.ndarray]) -> Any:
+        return nests.nest_of([nests.path_in(USUAL_NAMES[0], p.column) for p in self.parts], values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +101,20 @@ class ClassWeights:
         _log.info("Class weights: %s.", listing(pairs, 10))
         return cls(weights)
 
+    def none(self) -> np.ndarray:
+        return np.zeros(0, np.float32)
+
     def of(self, classes: np.ndarray) -> np.ndarray:
         return np.array(self.by_class, np.float32)[classes]
 
 
 def usual_column(records: Records) -> str | None:
-    return records.find(BESIDE_A_FRAME, *(USUAL_NAMES if records.kind == "arrays" else ()))
+    """Of weights by output, returns the first column."""
+    if records.kind != "arrays":
+        return records.find(BESIDE_A_FRAME)
+    return records.find(
+        BESIDE_A_FRAME, *USUAL_NAMES, *nests.inside(USUAL_NAMES[0], records.columns)
+    )
 
 
 def _by_class(given: str, labels: Labels) -> dict[int, float]:

@@ -6,12 +6,14 @@ An object is recognised by its attributes, so that its library need not be impor
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedtrain.core.errors import UsageError
+from fedtrain.data import nests
 from fedtrain.data.conversion import elements_of
 from fedtrain.data.encoders.weights import BESIDE_A_FRAME
 from fedtrain.data.fingerprints import digest_records
@@ -31,9 +33,15 @@ def read(data: Any, hints: TableHints) -> Part:
         clients = Mapped(functools.partial(_TffClient, data), list(data.client_ids))
         store = Store("the ClientData", clients, str)
         return dataclasses.replace(store, digest=functools.partial(_digest, store))
+    if isinstance(data, list | tuple) and data and all(map(_is_client, data)):
+        if len(ids := {client.id for client in data}) < len(data):
+            raise UsageError(f"{len(data)} clients share {len(ids)} id(s). Give each its own.")
+        data = {client.id: client for client in data}
+    if isinstance(data, Mapping) and any(map(_is_client, data.values())):
+        data = {key: value.load() if _is_client(value) else value for key, value in data.items()}
     if isinstance(data, list) and data and all(map(_is_data_set, data)):
         data = dict(enumerate(data))
-    if isinstance(data, Mapping) and data and all(map(_is_data_set, data.values())):
+    if isinstance(data, Mapping) and _is_by_client(data):
         _warn_of_shuffling(data.values())
         clients_by_id = {as_text(key): value for key, value in data.items()}
         parts = [
@@ -42,7 +50,7 @@ def read(data: Any, hints: TableHints) -> Part:
         ]
         return concatenate(_all_weighted(parts), "the clients")
     _warn_of_shuffling([data])
-    if _is_triple(data) and np.asarray(data[2]).dtype.kind == "f":
+    if _is_triple(data) and np.asarray(_first_leaf(data[2])).dtype.kind == "f":
         _log.warning(
             "The third array of (x, y, client) names the clients, yet holds floats. If they are "
             "sample weights, give {'x': x, 'y': y, 'sample_weight': w} instead%s.",
@@ -60,19 +68,35 @@ def _warn_of_shuffling(data_sets: Iterable[Any]) -> None:
         )
 
 
+def _is_client(data: Any) -> bool:
+    return not _is_frame(data) and hasattr(data, "load") and hasattr(data, "id")
+
+
+def _is_by_client(data: Mapping[Any, Any]) -> bool:
+    """Tells a dict of clients from one whose `x` and `y` are both dicts of arrays."""
+    is_one_set = all(isinstance(data.get(key), Mapping) and "x" not in data[key] for key in "xy")
+    return bool(data) and not is_one_set and all(map(_is_data_set, data.values()))
+
+
+def _first_leaf(nest: Any) -> Any:
+    return next((leaf for _, leaf in nests.leaves(nest)), ())
+
+
 def _is_triple(data: Any) -> bool:
     return isinstance(data, tuple | list) and len(data) == 3
 
 
 def _third_of_client(data: Any) -> str:
     """Returns what a third array means in one client's data: weights, unless it is text."""
-    is_text = _is_triple(data) and isinstance(next(np.asarray(data[2]).flat, 0), str | bytes)
+    third = np.asarray(_first_leaf(data[2]) if _is_triple(data) else ())
+    is_text = isinstance(next(third.flat, 0), str | bytes)
     return "client" if is_text else _WEIGHTS
 
 
 def _all_weighted(parts: list[Records]) -> list[Records]:
     """Gives the weight 1 to the examples of clients that have no weights, if others have."""
-    for column in (_WEIGHTS, BESIDE_A_FRAME):
+    by_output = {name: 0 for part in parts for name in nests.inside(_WEIGHTS, part.columns)}
+    for column in (_WEIGHTS, BESIDE_A_FRAME, *by_output):
         like = next((part.columns[column] for part in parts if column in part.columns), None)
         for part in parts:
             if like is not None and (part.kind == "arrays" or column == BESIDE_A_FRAME):
@@ -120,7 +144,15 @@ def _read_one(data: Any, name: str, hints: TableHints, third: str) -> Records:
         return array_records(name, _stack(data, name))
     if isinstance(data, tuple | list) and len(data) in (2, 3) and _is_frame(data[0]):
         titles = "label", BESIDE_A_FRAME if third == _WEIGHTS else third
-        extra = dict(zip(titles, map(np.asarray, data[1:]), strict=False))
+        given = dict(zip(titles, nests.told_from_rows(data)[1:], strict=False))
+        if isinstance(given["label"], Mapping | tuple):
+            given = nests.columns_of("y", given.pop("label")) | given
+        extra = {title: np.asarray(values) for title, values in given.items()}
+        if wide := [title for title, values in extra.items() if math.prod(values.shape[1:]) > 1]:
+            raise UsageError(
+                f"{name}: beside a DataFrame, {wide[0]!r} must have one value for each row. Put "
+                "several labels into the frame, and name them with label_column."
+            )
         array_records(name, {"rows": np.arange(len(data[0])), **extra})  # Checks the lengths.
         return _read_frame(data[0].assign(**extra), name, hints)
     return array_records(name, _by_name(data, name, third))
@@ -142,7 +174,8 @@ def _read_frame(frame: Any, name: str, hints: TableHints) -> Records:
     return typed_records(name, zip(titles, columns, strict=True), hints)
 
 
-def _by_name(data: Any, name: str, third: str) -> dict[str, Any]:
+def _by_name(data: Any, name: str, third: str, may_hold_rows: bool = True) -> dict[str, Any]:
+    """Returns flat columns. In an element of a `tf.data` set, every tuple is a nest."""
     if isinstance(data, np.ndarray):
         return {"x": data}
     if isinstance(data, tuple | list) and len(data) in (2, 3):
@@ -153,9 +186,17 @@ def _by_name(data: Any, name: str, third: str) -> dict[str, Any]:
             "tf.data.Dataset, a dict of those by client, or a ClientData."
         )
     flat = {str(key): value for key, value in data.items()}
-    if isinstance(flat.get("x"), Mapping):
+    roots = [key for key in ("x", "y", _WEIGHTS) if key in flat]
+    if may_hold_rows:
+        flat |= zip(roots, nests.told_from_rows([flat[key] for key in roots]), strict=True)
+    x = flat.get("x")
+    is_flat = isinstance(x, Mapping) and all(len(path) == 1 for path, _ in nests.leaves(x))
+    if is_flat and flat.keys().isdisjoint(flat["x"].keys() - {"x"}):
         flat = {**flat.pop("x"), **flat}
-    return flat
+    columns: dict[str, Any] = {}
+    for key, value in flat.items():
+        columns |= nests.columns_of(key, value) if key in roots else {key: value}
+    return columns
 
 
 def _stack(dataset: Any, name: str) -> dict[str, np.ndarray]:
@@ -164,7 +205,9 @@ def _stack(dataset: Any, name: str) -> dict[str, np.ndarray]:
         if isinstance(element, tuple) and len(element) not in (2, 3):
             raise UsageError(f"{name} must give (x, y), (x, y, sample_weight) or a dict.")
         elements.append(
-            {"text": element} if isinstance(element, bytes) else _by_name(element, name, _WEIGHTS)
+            {"text": element}
+            if isinstance(element, bytes)
+            else _by_name(element, name, _WEIGHTS, False)
         )
     if not elements:
         return {}
