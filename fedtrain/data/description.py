@@ -12,7 +12,7 @@ from fedtrain.data import names, nests
 from fedtrain.data.encoders import cells, text
 from fedtrain.data.encoders.arrays import PIXELS, ArrayInputs
 from fedtrain.data.encoders.columns import Column
-from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.finishing import Finishing, ShapedReconstruction
 from fedtrain.data.encoders.ids import IdColumn
 from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.labels import BOOLEAN_KEYS, Labels
@@ -96,7 +96,7 @@ def _array(inputs: ArrayInputs, place: int, is_scaled: bool = True) -> list[Step
 def _finishing(finishing: Finishing) -> list[Step]:
     if finishing.mode == "crop":
         return [{"step": "centre_crop", "size": finishing.crop_size}, {"step": "standardize"}]
-    if finishing.mode == "reconstruction":
+    if finishing.mode == "reconstruction" and not isinstance(finishing, ShapedReconstruction):
         return [{"step": "flatten"}, *[{"step": "invert"}] * finishing.inverts]
     return []
 

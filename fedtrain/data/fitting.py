@@ -9,7 +9,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.data import nests
 from fedtrain.data.clients import Task
 from fedtrain.data.encoders import arrays, output_fitting, text
-from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.finishing import Finishing, ShapedReconstruction
 from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.label_fitting import fit_labels
 from fedtrain.data.encoders.labels import Labels, flattened
@@ -38,7 +38,8 @@ def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels
         return None
     first, settings = parts[0], plan.settings
     outputs = plan.signature.outputs if plan.signature else ()
-    output = outputs[0] if len(outputs) == 1 else None
+    are_alike = len({(each.shape, each.loss) for each in outputs}) == 1
+    output = outputs[0] if are_alike else None
     if saved := plan.saved_labels:
         if not isinstance(saved, Labels):
             return None
@@ -50,7 +51,8 @@ def find_classes(plan: Plan, parts: Sequence[Records], source: Source) -> Labels
     if has_masks(first) and plan.label_column == "mask":
         return Masks.fit(parts, settings.image_size, output)
     is_nested = bool(nests.inside("y", plan.label_columns))
-    if is_nested or (len(outputs) > 1 and len(plan.label_columns) > 1):
+    is_a_later_one = len(outputs) == len(plan.label_columns) == 1 and not outputs[0].is_first
+    if is_nested or is_a_later_one or (len(outputs) > 1 and len(plan.label_columns) > 1):
         labelled = _joined(parts, plan.label_columns)
         return output_fitting.fit_outputs(labelled, plan.label_columns, settings, outputs)
     if len(plan.label_columns) > 1:
@@ -243,5 +245,12 @@ def _finishing(plan: Plan, inputs: InputEncoder, train: Records) -> Finishing:
             )
         return Finishing("crop", settings.crop_size, settings.distort_train_images)
     if plan.mode == "reconstruction":
+        if plan.signature is None:
+            is_shaped = plan.saved and isinstance(plan.saved.finishing, ShapedReconstruction)
+        else:
+            shapes = [each.shape for each in (*plan.signature.outputs, *plan.signature.inputs)]
+            is_shaped = len(next(filter(None, shapes), ())) > 1
+        if is_shaped and len(shape) > 1:
+            return ShapedReconstruction(plan.mode)
         return Finishing(plan.mode, inverts=inputs.columns == ["pixels"] and shape == (28, 28, 1))
     return Finishing(plan.mode)

@@ -10,7 +10,7 @@ import numpy as np
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Examples, Features, Task, map_shapes
 from fedtrain.data.encoders.arrays import ArrayInputs
-from fedtrain.data.encoders.finishing import Finishing
+from fedtrain.data.encoders.finishing import Finishing, ShapedReconstruction
 from fedtrain.data.encoders.label_columns import LabelColumns
 from fedtrain.data.encoders.labels import Labels
 from fedtrain.data.encoders.masks import Masks
@@ -63,6 +63,7 @@ _ENCODERS: dict[str, Any] = {
     "array_target": ArrayTarget,
     "masks": Masks,
     "outputs": Outputs,
+    "shaped_reconstruction": ShapedReconstruction,
 }
 _MOST_BYTES_OF_DECODED_IMAGES = 2 << 30
 
@@ -136,6 +137,9 @@ class Preprocessing:
         shape = self.finishing.input_shape(self.inputs.shape)
         if isinstance(self.inputs, Tokens):
             return Task("next_token", shape, "int32", len(self.inputs.names))
+        if isinstance(self.finishing, ShapedReconstruction):
+            size = math.prod(shape)
+            return Task("reconstruction", shape, "float32", size, (), shape, "float32")
         if self.labels is None:
             return Task("reconstruction", shape, "float32", shape[0])
         dtype = "float32" if self.finishing.mode == "crop" else self.inputs.dtype
@@ -158,7 +162,7 @@ class Preprocessing:
         elif isinstance(self.labels, Labels):
             y = self.labels.none()
         else:
-            y = np.zeros((0, task.num_outputs), np.float32)
+            y = np.zeros((0, *(task.target_shape or [task.num_outputs])), np.float32)
         return with_weights((x, y), self.weights.none() if self.weights else None)
 
     def for_scoring(self) -> "Preprocessing":

@@ -28,6 +28,7 @@ class Output:
     loss: LossKind
     ignored_class: int | None = None
     is_signed: bool = False  # A binary loss that also takes -1 for no, as the hinge does.
+    is_first: bool = True  # Among all of the model's outputs.
 
     @property
     def size(self) -> int | None:

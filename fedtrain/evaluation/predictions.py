@@ -54,7 +54,7 @@ class Predictions:
         names = getattr(self._model, "output_names", None) if isinstance(outputs, tuple) else None
         for place, (path, values) in enumerate(leaves):
             name = names[place] if names else "_".join(map(str, path))
-            own = labels if len(leaves) == 1 else None
+            own = None if place else labels
             if isinstance(labels, Outputs):
                 parts = zip(labels.parts, labels.paths, strict=True)
                 own = next((part for part, at in parts if at in ([*path], [name])), None)
@@ -69,8 +69,9 @@ class Predictions:
         if kind == "next_token":
             return _next_token(inference.token_names(self._assets), x, output.values, from_logits)
         flat = output.values.reshape(len(output.values), -1)
-        if kind == "reconstruction" and flat.shape == x.shape:
-            return {"mean_squared_error": _rounded(np.square(flat - x).mean(axis=1))}
+        if kind == "reconstruction" and flat.size == x.size:
+            errors = np.square(flat - x.reshape(flat.shape)).mean(axis=1)
+            return {"mean_squared_error": _rounded(errors)}
         names = list(labels.names) if labels else []
         if isinstance(labels, ArrayTarget) and labels.classes and labels.num_outputs == 1:
             kind, names = "classification", [str(number) for number in range(labels.classes)]

@@ -180,7 +180,9 @@ def _check_own_loss(model: Any, task: Task, batch: tuple[Any, ...], label: str) 
             "\nCompile it with mean_squared_error, or leave it uncompiled."
         )
     has_classes = name in ("sparsecategoricalcrossentropy", "binarycrossentropy")
-    if (has_classes or task.target_dtype) and task.kind != "compiled" and hasattr(outputs, "shape"):
+    has_classes |= task.kind == "classification" and bool(task.target_dtype)
+    is_as_given = task.kind != "classification" and task.target_dtype
+    if has_classes and not is_as_given and hasattr(outputs, "shape"):
         _check_outputs(outputs, task, label)  # A label out of range would only give NaN later.
     shapes = f"labels of shape {_shapes(y)} and outputs of shape {_shapes(outputs)}"
     with user_code.blaming(f"{label}: its loss, on {shapes},"):

@@ -46,12 +46,12 @@ def signature_of(model: Any, task: Task | None) -> Signature:
             found = map_examples(lambda tensor: tensor, found)
             shapes = {path: tuple(tensor.shape[1:]) for path, tensor in nests.leaves(found)}
     outputs = []
-    for path in shapes or _paths_of_losses(loss):
+    for place, path in enumerate(shapes or _paths_of_losses(loss)):
         name = names.get(id(tensors.get(path))) or "_".join(map(str, path))
         own = loss_at(loss, path, name)
         if own is not None or loss is None:
             shape = shapes[path] if None not in shapes.get(path, [None]) else None
-            outputs.append(_output(name, path, shape, own))
+            outputs.append(dataclasses.replace(_output(name, path, shape, own), is_first=not place))
     if names and len(outputs) < len(shapes):  # A tuple of targets could have no gap.
         outputs = [dataclasses.replace(output, path=(output.name,)) for output in outputs]
     given = _declared(model, "input")

@@ -1,6 +1,7 @@
 """The manual's NumPy program gets from an export's JSON what fedtrain gets from its own code."""
 
 import csv
+import functools
 import io
 import json
 import re
@@ -11,8 +12,11 @@ import pytest
 from PIL import Image
 
 from fedtrain.data import inference
+from fedtrain.data.clients import map_examples
 from fedtrain.data.description import describe_encoding
 from fedtrain.data.loading import federated_data
+from fedtrain.data.signature import Input, Output, Signature
+from tests.data import test_signatures as nested
 from tests.data.writers import write, write_image
 from tests.support import REPO, run_cli
 
@@ -154,6 +158,25 @@ def without_data(value):
         return value
     tables = ("words", "classes", "replacements", "key_replacements")
     return {key: None if key in tables else without_data(item) for key, item in value.items()}
+
+
+@pytest.mark.parametrize("is_table", [True, False])
+def test_nests_of_inputs_and_outputs(is_table):
+    outputs = Output("kind", (0,), (3,), "one_hot"), Output("price", (1,), (1,), "distance")
+    inputs = Input("ward", (1,), True), Input("age", (1,), False)
+    signature = Signature(inputs, outputs, has_named_inputs=True)
+    arrays = nested.X, nested.SERIES
+    given = nested.TABLE if is_table else (arrays, (nested.CLASSES, nested.X))
+    data = nested.load(given, signature)
+    encoding = json.loads(json.dumps(describe_encoding(data.assets, loss=None)))["encoding"]
+    x, y = data.train[0].load()
+    found = exported.encode(encoding, given if is_table else {"x[0]": arrays[0], "x[1]": arrays[1]})
+    map_examples(functools.partial(np.testing.assert_allclose, atol=1e-6), x, found)
+    kind, price = exported.decode(encoding, y)
+    np.testing.assert_array_equal(kind, nested.ONE_HOT)
+    np.testing.assert_allclose(price, nested.TABLE[["price"]] if is_table else nested.X, atol=1e-5)
+    keys = re.findall(r'"(\w+)":', json.dumps(without_data(encoding)))
+    assert not [key for key in keys if f"`{key}`" not in MANUAL]
 
 
 MODELS = """

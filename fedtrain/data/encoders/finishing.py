@@ -52,6 +52,18 @@ class Finishing:
         return crops
 
 
+@dataclasses.dataclass(frozen=True)
+class ShapedReconstruction(Finishing):
+    """For a compiled autoencoder whose output has the shape of its input, which is not flat."""
+
+    def apply(self, stored: Features, y: Any, rng: np.random.Generator | None = None) -> Examples:
+        x = _scaled(stored).astype(np.float32, copy=False)
+        return x, x
+
+    def input_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return stored
+
+
 def _scaled(array: np.ndarray) -> np.ndarray:
     if array.dtype != np.uint8:
         return array

@@ -118,7 +118,9 @@ def _outputs_named(columns: list[str], outputs: Sequence[Output]) -> Sequence[Ou
     """Goes by the names, or by the order if no name is shared."""
     by_key = {column_key(output.name): output for output in outputs}
     named = [by_key[key] for key in map(column_key, columns) if key in by_key]
-    is_in_order = all(isinstance(key, int) for output in outputs for key in output.path)
+    is_in_order = len(outputs) == 1 or all(
+        isinstance(key, int) for output in outputs for key in output.path
+    )
     if len(columns) == len(outputs) and (len(named) == len(outputs) or (is_in_order and not named)):
         return named or outputs
     raise UsageError(

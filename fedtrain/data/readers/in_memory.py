@@ -73,9 +73,16 @@ def _is_client(data: Any) -> bool:
 
 
 def _is_by_client(data: Mapping[Any, Any]) -> bool:
-    """Tells a dict of clients from one whose `x` and `y` are both dicts of arrays."""
-    is_one_set = all(isinstance(data.get(key), Mapping) and "x" not in data[key] for key in "xy")
-    return bool(data) and not is_one_set and all(map(_is_data_set, data.values()))
+    """Tells a dict of clients from one whose `x` and `y` are both nests of arrays."""
+    if not data or not all(map(_is_data_set, data.values())):
+        return False
+    if data.keys() - {_WEIGHTS} != {"x", "y"}:
+        return True
+    if _WEIGHTS in data or any(isinstance(v, Mapping) and "x" not in v for v in data.values()):
+        return False
+    if all(isinstance(value, tuple) for value in data.values()):
+        _log.warning("'x' and 'y' are read as two clients. For inputs and targets, give (x, y).")
+    return True
 
 
 def _first_leaf(nest: Any) -> Any:
