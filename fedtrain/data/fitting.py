@@ -16,7 +16,7 @@ from fedtrain.data.encoders.labels import Labels, flattened
 from fedtrain.data.encoders.masks import Masks, has_masks
 from fedtrain.data.encoders.named_columns import NamedColumns
 from fedtrain.data.encoders.table import TableInputs, TableWithIds
-from fedtrain.data.encoders.targets import Outputs
+from fedtrain.data.encoders.targets import Amounts, Outputs
 from fedtrain.data.encoders.weights import USUAL_NAMES, ClassWeights, SampleWeights, WeightsByOutput
 from fedtrain.data.names import column_key, listing, names_in
 from fedtrain.data.planning import USUAL_LABELS, Plan
@@ -226,7 +226,8 @@ def _holds_no_pixels(
     if signature.has_embeddings and array.ndim <= 2:
         return True
     kind = classes and classes.kind
-    return kind == "next_token" or (kind == "compiled" and array.dtype != "uint8")
+    is_decided = kind == "compiled" or isinstance(classes, Amounts)
+    return kind == "next_token" or (is_decided and array.dtype != "uint8")
 
 
 def _finishing(plan: Plan, inputs: InputEncoder, train: Records) -> Finishing:

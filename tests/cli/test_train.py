@@ -22,9 +22,9 @@ def wrong_input(): return keras.Sequential([keras.Input((28, 28)), layers.Dense(
 def wrong_output(): return keras.Sequential([layers.Flatten(), layers.Dense(3)])
 def nothing(): pass
 def broken(): return 1 / 0
-def one_hot():
+def misfit():
     model = net()
-    model.compile(loss="categorical_crossentropy")
+    model.compile(loss="sparse_categorical_crossentropy", metrics=["categorical_accuracy"])
     return model
 def net():
     return keras.Sequential([layers.Flatten(), layers.Dense(8, "relu"), layers.Dense(10)])
@@ -57,7 +57,7 @@ def weights(run, round_num=None):
         (["--model=models.py:wrong_output"], "the data has 10 classes"),
         (["--model=models.py:nothing"], "must return a keras.Model"),
         (["--model=models.py:broken"], "models.py:8: def broken(): return 1 / 0"),
-        (["--model=models.py:one_hot"], "sparse_categorical_crossentropy"),
+        (["--model=models.py:misfit"], "sparse_categorical_accuracy"),
         (["--model=models.keras"], "models.keras"),
         (["--hooks=models.py:missing"], "has no 'missing'"),
         (["--server_optimizer=adam", "--server_adam_beta=1"], "adam takes: beta_1"),

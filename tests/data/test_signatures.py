@@ -55,6 +55,7 @@ def load(data, signature, **flags):
         (CLASSES + 5, one("distance", 1), CLASSES[:, None] + 5),
         (CLASSES + 5, one("own", 2), CLASSES[:, None] + 5),
         (np.sign(X[:, 0]), one("distance", 1), np.sign(X[:, :1])),
+        (CLASSES - 1, Signature(outputs=(Output("", (), (2,), "sparse", -1),)), CLASSES - 1),
         (SERIES, one("distance", 4, 2), SERIES),
         (SERIES[..., :1], one("own", 4, 1), SERIES[..., :1]),
         (PIXELS, one("sparse", 4, 4, 3), PIXELS),
@@ -171,6 +172,7 @@ def test_hdf5_has_several_targets_and_an_empty_client_has_their_shapes(tmp_path)
 def test_whole_numbers_are_not_taken_for_pixels_where_the_model_shows_otherwise():
     counts = PIXELS.astype(np.int64)
     np.testing.assert_equal(load((counts, counts), one("amount", 4, 4)).train[0].load()[0], counts)
+    np.testing.assert_equal(load((counts, CLASSES), one("amount", 1)).train[0].load()[0], counts)
     x = load((PIXELS[:, 0], CLASSES), one("sparse", 3, has_embeddings=True)).train[0].load()[0]
     np.testing.assert_array_equal(x, PIXELS[:, 0])
 

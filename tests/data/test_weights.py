@@ -87,7 +87,7 @@ def test_what_had_no_weights_still_has_none(warnings_logged):
 def test_each_row_of_a_long_text_has_its_weight():
     frame = pd.DataFrame({"text": ["abcdef", "a"], "w": [2, 3], "client": "a"})
     data = load(frame, weight_column="w", preprocessing="characters", sequence_length=3)
-    assert data.train[0].load()[2].tolist() == [2, 2, 3]
+    assert data.train[0].load()[2].tolist() == [[2], [2], [3]]  # An axis for the positions.
 
 
 def test_weights_for_each_position():

@@ -43,13 +43,24 @@ def fit_to_output(
     """Like `fit_labels`."""
     if flattened(records, column).columns[column].ndim > 1:
         return _fit_arrays(records, column, settings, tokens, output)
+    marks_no_class = output.ignored_class not in (None, *range(output.width))
+    if (
+        records.kind == "arrays"
+        and marks_no_class
+        and output.ignored_class in records.columns[column]
+    ):
+        return _as_it_is(records, column, output)
     records = flattened(records, column)
     kind = None if _says_the_kind(settings) else _kind_for(records, column, missing, output)
     if kind == "regression":
         return _as(Amounts, Labels(column, kind, 1, missing))
     settings = dataclasses.replace(settings, label_type=kind or settings.label_type)
     labels = fit_labels(records, column, settings, missing, tokens)
-    if labels.kind == "regression" and output.loss in ("amount", "binary"):
+    if (
+        labels.kind == "regression"
+        and records.kind == "table"
+        and output.loss in ("amount", "binary")
+    ):
         return _as(Amounts, labels)
     if labels.num_outputs > 2 and output.size == 1 and output.loss in _OF_NUMBERS:
         raise UsageError(
