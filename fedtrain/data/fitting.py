@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fedtrain.core.errors import UsageError
 from fedtrain.data import nests
@@ -249,7 +250,8 @@ def _finishing(plan: Plan, inputs: InputEncoder, train: Records) -> Finishing:
         if plan.signature is None:
             is_shaped = plan.saved and isinstance(plan.saved.finishing, ShapedReconstruction)
         else:
-            shapes = [each.shape for each in (*plan.signature.outputs, *plan.signature.inputs)]
+            shapes: list[Any] = [each.shape for each in plan.signature.outputs]
+            shapes += [each.shape for each in plan.signature.inputs]
             is_shaped = len(next(filter(None, shapes), ())) > 1
         if is_shaped and len(shape) > 1:
             return ShapedReconstruction(plan.mode)

@@ -120,6 +120,12 @@ def make_plan(
                 f"{records.name} has no class folders. Arrange it as class/image or "
                 "client/class/image. For segmentation, put images/ and masks/ side by side."
             )
+        if signature and len(signature.outputs) > 1:
+            raise UsageError(
+                f"{records.name} needs a column for each of the model's outputs, "
+                f"{listing(signature.output_names)}. Name the outputs as their columns, or give "
+                f"--label_column=a,b in their order. There are: {listing(records.columns, 30)}."
+            )
         raise UsageError(
             f"{records.name} has no 'label', 'target' or 'y' to predict. Name the label with "
             f"--label_column. There are: {listing(records.columns, 30)}."

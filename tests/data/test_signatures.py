@@ -116,6 +116,11 @@ def test_columns_go_to_the_outputs_of_their_names(flags):
     np.testing.assert_allclose(price[:, 0], (np.arange(20) - 9.5) / np.arange(20).std(), 1e-6)
     with pytest.raises(UsageError, match="has the outputs 'kind', 'price'"):
         load(TABLE, Signature(outputs=outputs), label_column="age,price")
+    renamed = TABLE.rename(columns={"kind": "animal", "price": "cost"})
+    with pytest.raises(UsageError, match="a column for each of the model's outputs"):
+        load(renamed, Signature(outputs=outputs))
+    y = load(renamed, Signature(outputs=outputs), label_column="animal,cost").train[0].load()[1]
+    np.testing.assert_equal(y, (kind, price))
 
 
 def test_columns_go_to_the_inputs_of_their_names():
