@@ -49,9 +49,8 @@ class BufferedProcess(FederatedProcess):
         buffer = _buffer(usable, staleness, trained, state, self.method.aggregator.combiner)
         buffer.non_finite = [turn["client"] for turn in ended if turn["reason"] == "non_finite"]
         mean_staleness = {"staleness": statistics.fmean(staleness)} if usable else {}
-        return self._conclude(
-            state, buffer, trained, len(began), _attendance(ended) | mean_staleness
-        )
+        sampled = [given[turn["place"]] for turn in began]
+        return self._conclude(state, buffer, trained, sampled, _attendance(ended) | mean_staleness)
 
     def _fill_buffer(
         self, state: ServerState, given: Any

@@ -1,5 +1,6 @@
 """A round, as every method runs it: sample, run the clients, aggregate, apply."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -20,7 +21,7 @@ from fedtrain.algorithms.sampling import Cohort
 from fedtrain.algorithms.server import ServerStep
 from fedtrain.algorithms.turns import Turns
 from fedtrain.algorithms.work import ClientWork, Engine
-from fedtrain.core import nest, user_code
+from fedtrain.core import frozen, nest, user_code
 from fedtrain.core.arrays import all_finite
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
@@ -48,6 +49,8 @@ class FederatedProcess:
     draws_cohorts: bool = False
     profiles: Profiles | None = None
     attackers: Attackers | None = None
+    # A program that gets the first state from `initialize` may fill its arrays in place.
+    copies_initial_weights: bool = False
     # For a caller that takes a GPU's arrays in the state, and so saves a copy in each round.
     leaves_state_on_device: bool = False
 
@@ -80,6 +83,7 @@ class FederatedProcess:
 
     def initialize(self) -> ServerState:
         model = self.engine.initial_weights()
+        model = copy.deepcopy(model) if self.copies_initial_weights else model
         if not all_finite(arrays_in(model)):
             raise UsageError("The model starts with NaN or infinite weights. Check where from.")
         for link in self.method.aggregator.links:
@@ -102,7 +106,11 @@ class FederatedProcess:
         A process that `draws_cohorts` takes all clients instead, the same list in every round.
         """
         links = self.method.aggregator.states(state.aggregator_state, state.round_num)
-        state = dataclasses.replace(state, round_num=state.round_num + 1, aggregator_state=links)
+        # A checkpoint's frozen weights give way to the copy that the models have.
+        model = state.model._replace(non_trainable=frozen.all_shared(state.model.non_trainable))
+        state = dataclasses.replace(
+            state, model=model, round_num=state.round_num + 1, aggregator_state=links
+        )
         state = self._split.recorded_in(state)
         # An overflow is found by looking at the outcome, and reported as such.
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
@@ -124,7 +132,7 @@ class FederatedProcess:
                 "Give the clients as fedtrain.ArrayClient(id, x, y)."
             )
         attendance = cohort.attendance(results)
-        return self._conclude(state, results, results, len(cohort.sampled), attendance)
+        return self._conclude(state, results, results, cohort.sampled, attendance)
 
     def _sample(self, state: ServerState, given: Any) -> tuple[ServerState, Cohort]:
         """Finds out who takes part, and which of them report."""
@@ -174,14 +182,15 @@ class FederatedProcess:
         state: ServerState,
         reported: ClientResults,
         trained: ClientResults,
-        num_sampled: int,
+        sampled: Sequence[Client],
         attendance: dict[str, Any],
     ) -> tuple[ServerState, dict[str, Any]]:
         """Aggregates and applies what was reported, and returns the round's metrics too.
 
         Only in an asynchronous round are those that reported not those that trained.
         """
-        method, links = self.method, state.aggregator_state
+        method, links, num_sampled = self.method, state.aggregator_state, len(sampled)
+        moving = traffic.moving_among(state, self.engine, sampled)
         new, is_finite, norm = state, True, None
         combiner, updates = method.aggregator.combiner, self._updates(state, reported, num_sampled)
         if reported.finished or combiner.steps_without_clients:
@@ -202,7 +211,7 @@ class FederatedProcess:
             **self._attackers_among(attendance),
             "num_non_finite": len(reported.non_finite),
             "update_non_finite": int(not is_finite),
-            "bytes_down": num_sampled * traffic.bytes_down(state, method.algorithm),
+            "bytes_down": num_sampled * traffic.bytes_down(state, method.algorithm, moving),
             "bytes_up": len(reported.finished) * returned,
             "client_learning_rate": method.client.rate(state.round_num),
             "server_learning_rate": method.server.rate(state.round_num),

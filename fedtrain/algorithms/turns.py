@@ -130,9 +130,9 @@ class Turns:
         if profile.bytes_per_sec < math.inf:
             bytes_up = traffic.bytes_of_update(state, self.method.aggregator)
             bytes_up += state.algorithm_state["bytes_beside_update"]
-            secs += (
-                traffic.bytes_down(state, self.method.algorithm) + bytes_up
-            ) / profile.bytes_per_sec
+            moving = traffic.moving_among(state, self.engine, [client])
+            bytes_down = traffic.bytes_down(state, self.method.algorithm, moving)
+            secs += (bytes_down + bytes_up) / profile.bytes_per_sec
         return float(secs)
 
     def _warn_of_deadline(self, round_num: int, deadline: float, quickest: float) -> None:

@@ -92,6 +92,9 @@ class Engine(Protocol):
 
     def describe_weights(self) -> list[Weight]: ...
 
+    def moving_statistics(self, sample: Client) -> Sequence[int]:
+        """Returns the positions of the non-trainable weights that training changes."""
+
     def run_clients(
         self, work: ClientWork, cohort: Sequence[Client], states: Mapping[str, Kept] | None = None
     ) -> ClientResults:

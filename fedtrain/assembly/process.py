@@ -17,7 +17,7 @@ from fedtrain.backends.protocol import Backend
 from fedtrain.backends.settings import BackendSettings
 from fedtrain.backends.trainer import ClientSetup
 from fedtrain.compat.tff.support import require_tff
-from fedtrain.core import caller
+from fedtrain.core import caller, nest
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import share_of_cores
 from fedtrain.core.messages import did_you_mean
@@ -86,7 +86,7 @@ def create_process(
         has_sampler = settings.get("sampler") is not None
         process = federated_process(engine, method, seed, num_clients, profiles, has_sampler)
         on_failure.pop_all()
-    return process
+    return nest.rebuild(process, {**vars(process), "copies_initial_weights": True})
 
 
 def python_defaults() -> dict[str, Any]:

@@ -97,7 +97,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     backend = process.start_backend(config.backend, config.engine)
     model_fn = _with_arguments(model_fn, config, settings, saved)
     settings |= own_flags.to_check(settings, saved)
-    model = build_model(model_fn, seed)
+    model = build_model(model_fn, seed, backend.borrow)
     if config.run.model not in catalog.BUILT_IN:
         settings["model_fingerprint"] = (layers_fingerprint(model), OnChange.NEEDS_NEW_RUN)
     config = devices.with_block_width(config, backend, model, saved)

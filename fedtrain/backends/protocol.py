@@ -69,6 +69,9 @@ class Backend(Protocol):
     def default_clients_per_block(self, model: Any, batch_size: int) -> int | None:
         """Returns None if it does not trace blocks."""
 
+    def borrow(self, array: np.ndarray) -> Any:
+        """Makes a tensor of an array that will never change, if possible without a copy."""
+
     def trainer(self, setup: ClientSetup) -> Trainer: ...
 
     def computing_with(self, model: Any) -> AbstractContextManager[Any]:

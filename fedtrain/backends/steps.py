@@ -50,7 +50,7 @@ class LocalState(NamedTuple):
     """One client, between two steps. The last three are sums, by the batches' sizes."""
 
     trainable: Arrays
-    model_state: ModelState
+    model_state: ModelState  # Without the frozen weights.
     optimizer_state: Any
     loss: Any
     gradients: Arrays
@@ -72,7 +72,7 @@ class LocalSteps:
         tracked = self.options.tracks_gradients
         return LocalState(
             trainable=message.trainable,
-            model_state=self.model.start(message.non_trainable, dropout_key),
+            model_state=self._carried(self.model.start(message.non_trainable, dropout_key)),
             optimizer_state=message.optimizer_state,
             loss=ops.zeros((), "float32"),
             gradients=[ops.zeros_like(weight) for weight in message.trainable] if tracked else [],
@@ -87,6 +87,7 @@ class LocalSteps:
         loss, gradients, model_state = self._forward(message, local, batch, num_rows)
         size = ops.shape(first_array(batch))[0] if num_rows is None else num_rows
         size = ops.cast(size, "float32")
+        model_state = self._carried(model_state)
         local = local._replace(model_state=model_state, loss=local.loss + loss * size)
         if options.tracks_gradients:
             norms = ops.sqrt(ops.stack([*map(_sum_of_squares, gradients)]))
@@ -118,13 +119,14 @@ class LocalSteps:
 
     def totals(self, message: ServerMessage, local: LocalState) -> TrainingTotals:
         """Returns what the steps since `start` add up to."""
+        moved = self._whole(message, local.model_state).non_trainable
         trained = zip(local.trainable, message.trainable, strict=True)
         return TrainingTotals(
             delta=[new - old for new, old in trained] if self.options.moves_weights else [],
             gradients=local.gradients,
             gradient_norms=local.gradient_norms,
             statistics={
-                position: ops.cast(local.model_state.non_trainable[position], "float32")
+                position: ops.cast(moved[position], "float32")
                 - ops.cast(message.non_trainable[position], "float32")
                 for position in (() if self.options.only_scores else self.model.moving)
             },
@@ -134,7 +136,7 @@ class LocalSteps:
     def _forward(
         self, message: ServerMessage, local: LocalState, batch: Examples, num_rows: Any
     ) -> tuple[Any, Arrays, ModelState]:
-        arguments = local.trainable, local.model_state, batch, num_rows
+        arguments = local.trainable, self._whole(message, local.model_state), batch, num_rows
         if self.options.only_scores:
             loss, _, state = self.model.forward(*arguments, training=False)
             return ops.mean(loss), [], state
@@ -143,6 +145,15 @@ class LocalSteps:
         return own_loss.loss_and_gradients(
             self.model, self.options.loss, message.extras, *arguments
         )
+
+    def _carried(self, state: ModelState) -> ModelState:
+        """What goes round a loop is copied, and under `vmap` once for each client."""
+        return state._replace(non_trainable=[state.non_trainable[i] for i in self.model.moving])
+
+    def _whole(self, message: ServerMessage, carried: ModelState) -> ModelState:
+        moved = dict(zip(self.model.moving, carried.non_trainable, strict=True))
+        weights = [moved.get(i, sent) for i, sent in enumerate(message.non_trainable)]
+        return carried._replace(non_trainable=weights)
 
     def _unless_frozen(self, arrays: Arrays, instead: Arrays) -> Arrays:
         pairs = enumerate(zip(arrays, instead, strict=True))

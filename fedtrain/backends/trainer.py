@@ -66,6 +66,7 @@ class Trainer(abc.ABC):
                 "keras.Input(shape) or call it on one batch."
             )
         self.setup = setup
+        self._moving: Sequence[int] | None = None
         self._options_met: dict[str, set[TrainOptions]] = {}  # By the user's functions in them.
         self.initial_optimizer_state = setup.optimizer.initialize(
             list(initial_weights.trainable.values())
@@ -94,6 +95,11 @@ class Trainer(abc.ABC):
         loss, *sums = results.metric_sums
         own = self.metric_values(results.blank_example, sums)
         return {"loss": float(loss) / results.num_examples, **own}
+
+    def moving_statistics(self, sample: Client) -> Sequence[int]:
+        if self._moving is None:
+            self._moving = self.model_for(sample.load()).moving
+        return self._moving
 
     def describe_weights(self) -> list[Weight]:
         model, holders = self._keras_model, weight_layers.holders(self._keras_model)

@@ -51,6 +51,9 @@ class ThreadEngine:
     def describe_weights(self) -> list[Weight]:
         return self._trainer.describe_weights()
 
+    def moving_statistics(self, sample: Client) -> Sequence[int]:
+        return self._trainer.moving_statistics(sample)
+
     def run_clients(
         self, work: ClientWork, cohort: Sequence[Client], states: Mapping[str, Any] | None = None
     ) -> ClientResults:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedtrain.backends.batching import Batch, pack
 from fedtrain.backends.protocol import Backend, Forward, Scorer, ScoringSetup
+from fedtrain.core import frozen
 from fedtrain.core.machine import usable_cores
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
@@ -45,7 +46,7 @@ class Evaluator:
         workers: int | None = None,
     ) -> None:
         self._backend, self._task = backend, task
-        self._model = build_model(model_fn, seed)
+        self._model = build_model(model_fn, seed, backend.borrow)
         weights = {id(weight) for weight in self._model.weights}
         seed_states = [
             variable for variable in self._model.variables if id(variable) not in weights
@@ -121,7 +122,9 @@ class Evaluator:
         return not is_ours and bool(self._scorer and "perplexity" in self._scorer.metric_names)
 
     def _load(self, weights: ModelWeights) -> None:
-        weights.assign_weights_to(self._model)
+        others = weights.non_trainable.items()
+        lent = {name: frozen.lent(weight, self._backend.borrow) for name, weight in others}
+        weights._replace(non_trainable=lent).assign_weights_to(self._model)
         for variable, value in self._seed_states:
             variable.assign(value)
 

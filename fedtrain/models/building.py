@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.core import caller
+from fedtrain.core import caller, frozen
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
@@ -20,8 +20,11 @@ from fedtrain.models import caveats, initial_weights, keras_internals
 KERAS_LOCK = threading.RLock()
 
 
-def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
-    """Returns the Keras model of `model_fn`, whose names and weights follow from the seed."""
+def build_model(model_fn: Callable[[], Any], seed: int, borrow: frozen.Borrow | None = None) -> Any:
+    """Returns the Keras model of `model_fn`, whose names and weights follow from the seed.
+
+    With a backend's `borrow`, its frozen weights take no memory beside those of another such model.
+    """
     import keras
 
     model = call_seeded(model_fn, seed)
@@ -30,6 +33,10 @@ def build_model(model_fn: Callable[[], Any], seed: int) -> Any:
             f"The model function returned {type(model).__name__}. It must return a Keras model."
         )
     caveats.warn_once(model, model_fn)
+    if borrow:
+        with _off_the_gpu():
+            for variable in model.non_trainable_weights:
+                frozen.share_value_of(variable, borrow)
     return model
 
 
@@ -91,17 +98,20 @@ def has_input_penalty(model: Any, num_penalties: int) -> bool:
     return num_penalties > sum(getattr(w, "regularizer", None) is not None for w in weights)
 
 
-def weights_of(model: Any) -> ModelWeights:
+def weights_of(model: Any, shares_frozen: bool = False) -> ModelWeights:
     """Copies the model's weights, each under a name such as `dense_1/kernel`."""
     uses: collections.Counter[str] = collections.Counter()
 
-    def named(variables: Sequence[Any]) -> dict[str, np.ndarray]:
+    def named(variables: Sequence[Any], are_shared: bool) -> dict[str, np.ndarray]:
         arrays = {}
         for variable in variables:
             name = re.sub(r":\d+$", "", getattr(variable, "path", None) or variable.name)
             name = name.removeprefix(f"{model.name}/")
             uses[name] += 1
-            arrays[name if uses[name] == 1 else f"{name}_{uses[name]}"] = np.array(variable.numpy())
+            value = np.array(variable.numpy())
+            name = name if uses[name] == 1 else f"{name}_{uses[name]}"
+            arrays[name] = frozen.shared(value) if are_shared else value
         return arrays
 
-    return ModelWeights(named(model.trainable_weights), named(model.non_trainable_weights))
+    trainable = named(model.trainable_weights, are_shared=False)
+    return ModelWeights(trainable, named(model.non_trainable_weights, shares_frozen))

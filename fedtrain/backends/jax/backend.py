@@ -95,6 +95,11 @@ class JaxBackend:
 
         return default_width(model, batch_size) if self.gpus else 1
 
+    def borrow(self, array: Any) -> Any:
+        import jax
+
+        return jax.device_put(array)
+
     def trainer(self, setup: ClientSetup) -> Trainer:
         from fedtrain.backends.jax.trainer import JaxTrainer
 

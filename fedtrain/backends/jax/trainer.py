@@ -57,7 +57,7 @@ class _Group(NamedTuple):
 
 class JaxTrainer(Trainer):
     def __init__(self, setup: ClientSetup, on_gpu: bool) -> None:
-        self._keras_model = model = build_model(setup.model_fn, setup.seed)
+        self._keras_model = model = build_model(setup.model_fn, setup.seed, jax.device_put)
         super().__init__(setup, self.initial_weights())
         kernels.accelerate(model, on_gpu)
         self._on_gpu = on_gpu
@@ -80,7 +80,7 @@ class JaxTrainer(Trainer):
         self._run_pass = jax.jit(self._trace_pass, static_argnums=(0, 1))
 
     def initial_weights(self) -> ModelWeights:
-        return weights_of(self._keras_model)
+        return weights_of(self._keras_model, shares_frozen=True)
 
     def device_for(self, work: ClientWork) -> Device:
         return self._server_device if work.is_traceable else HOST

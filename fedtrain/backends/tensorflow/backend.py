@@ -99,6 +99,11 @@ class TensorFlowBackend:
     def default_clients_per_block(self, model: Any, batch_size: int) -> None:
         return None
 
+    def borrow(self, array: Any) -> Any:
+        from fedtrain.backends.tensorflow import internals
+
+        return internals.borrow(array)
+
     def trainer(self, setup: ClientSetup) -> Trainer:
         from fedtrain.backends.tensorflow.trainer import TensorFlowTrainer
 

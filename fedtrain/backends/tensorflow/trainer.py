@@ -19,6 +19,7 @@ from fedtrain.backends.tensorflow.block import BlockFunction
 from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 from fedtrain.backends.tensorflow.model import TensorFlowModel
 from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer
+from fedtrain.core import frozen
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Examples, take_rows
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
@@ -26,14 +27,14 @@ from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
 
 class TensorFlowTrainer(Trainer):
     def __init__(self, setup: ClientSetup) -> None:
-        self._keras_model = build_model(setup.model_fn, setup.seed)
+        self._keras_model = build_model(setup.model_fn, setup.seed, internals.borrow)
         super().__init__(setup, self.initial_weights())
         self._model: TensorFlowModel | None = None
         self._functions: dict[Hashable, BlockFunction] = {}
         self._message: tuple[ClientWork, ServerMessage] | None = None
 
     def initial_weights(self) -> ModelWeights:
-        return weights_of(self._keras_model)
+        return weights_of(self._keras_model, shares_frozen=True)
 
     def run_pass(
         self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
@@ -121,7 +122,8 @@ class TensorFlowTrainer(Trainer):
             if self._message is None or self._message[0] is not work:
                 message = ServerMessage.of(work, self.initial_optimizer_state)
                 message = message._replace(learning_rate=np.float32(work.learning_rate))
-                self._message = work, _tensors(message)
+                lent = [frozen.lent(weight, internals.borrow) for weight in message.non_trainable]
+                self._message = work, _tensors(message._replace(non_trainable=lent))
             return self._message[1]
 
     def model_for(self, examples: Examples) -> TensorFlowModel:

@@ -5,7 +5,7 @@ report gradients and their norms, which FLARS needs.
 """
 
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.trainer import ClientSetup, Trainer
 from fedtrain.compat.tff.model import steps_of, tff_model_fn
 from fedtrain.core.state import ModelWeights
+from fedtrain.data.clients import Client
 from fedtrain.models.building import weights_of
 
 
@@ -41,6 +42,10 @@ class TffModelTrainer(Trainer):
 
     def initial_weights(self) -> ModelWeights:
         return self._initial_weights
+
+    def moving_statistics(self, sample: Client) -> Sequence[int]:
+        """A TFF model does not tell, so all of them count."""
+        return range(len(self._initial_weights.non_trainable))
 
     def run_pass(
         self,

@@ -18,6 +18,7 @@ from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends import catalog
 from fedtrain.backends.protocol import Backend
+from fedtrain.core import frozen
 from fedtrain.core.errors import FedtrainError, StorageError, UsageError
 from fedtrain.data.clients import Client, map_examples
 from fedtrain.data.failures import DataChangedError
@@ -79,6 +80,7 @@ class ClientActor:
         with _blaming_the_nodes_data():
             sample.check()
         self._work: tuple[int, ClientWork] | None = None
+        self._frozen: dict[Any, np.ndarray] = {}  # By the driver's references to them.
         return backend.describe()
 
     def run_block(
@@ -92,7 +94,7 @@ class ClientActor:
         """`serial` numbers the driver's rounds, and `arrays` hold the clients' examples."""
         # The trainer converts weights once for each `work` object, and Ray makes one for each call.
         if self._work is None or self._work[0] != serial:
-            self._work = serial, work
+            self._work = serial, self._with_frozen(work)
         clients = examples.attach(clients, arrays)
         try:
             block = self._trainer.load_block(self._work[1], clients)
@@ -104,6 +106,16 @@ class ClientActor:
                 for client in clients:
                     client.load()
             raise
+
+    def _with_frozen(self, work: ClientWork) -> ClientWork:
+        others = work.weights.non_trainable
+        references = {name: w for name, w in others.items() if isinstance(w, ray.ObjectRef)}
+        self._frozen = {
+            each: self._frozen[each] if each in self._frozen else frozen.shared(ray.get(each))
+            for each in references.values()
+        }
+        others = others | {name: self._frozen[each] for name, each in references.items()}
+        return dataclasses.replace(work, weights=work.weights._replace(non_trainable=others))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The engine for more than one machine: the local engine's blocks, on Ray actors."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.trainer import ClientSetup
+from fedtrain.core import frozen
 from fedtrain.core.device import on_host
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
@@ -42,6 +44,7 @@ class RayEngine:
         self.uses_gpu = self._trainer.num_gpus > 0
         self._backend, self._setup, self._workers = backend, setup, workers
         self._pool: ActorPool | None = None
+        self._frozen: dict[int, tuple[Any, Any]] = {}  # By id: each weight, and its reference.
         self._serials = itertools.count()
         cpus = workers and workers * (backend.kernel_threads or 1)
         with contextlib.ExitStack() as stack:
@@ -56,6 +59,9 @@ class RayEngine:
 
     def describe_weights(self) -> list[Weight]:
         return self._trainer.describe_weights()
+
+    def moving_statistics(self, sample: Client) -> Sequence[int]:
+        return self._trainer.moving_statistics(sample)
 
     def start_workers(self, cohort: Sequence[Client]) -> None:
         """Starts enough for such a cohort, and waits until one has built the model and read data.
@@ -76,7 +82,8 @@ class RayEngine:
         serial, given = next(self._serials), states or {}
         if self.uses_gpu:
             work, given = on_host((work, given))
-        stored_work = self._ray.put(work)  # Each node fetches it once, for all of its actors.
+        # Each node fetches it once, for all of its actors.
+        stored_work = self._ray.put(self._without_frozen(work))
 
         def send(actor: Any, block: Sequence[Client]) -> Future[Any]:
             own_states = {client.id: given[client.id] for client in block if client.id in given}
@@ -90,6 +97,16 @@ class RayEngine:
     def close(self) -> None:
         """Ends the actors, and Ray too if this engine started it."""
         self._cleanup.close()
+
+    def _without_frozen(self, work: ClientWork) -> ClientWork:
+        """Stores each large frozen weight once, and refers to it in every round."""
+        others = work.weights.non_trainable
+        self._frozen = {
+            id(weight): self._frozen.get(id(weight)) or (weight, self._ray.put(weight))
+            for weight in filter(frozen.is_shared, others.values())
+        }
+        sent = {name: self._frozen.get(id(w), (w, w))[1] for name, w in others.items()}
+        return dataclasses.replace(work, weights=work.weights._replace(non_trainable=sent))
 
     def _pool_for(self, cohort: Sequence[Client]) -> "ActorPool":
         from fedtrain.engines.ray.actor import DriverBackend, Sample
