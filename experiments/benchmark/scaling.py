@@ -29,8 +29,10 @@ Rows = Iterator[tuple[str, str]]
 _PROBE = f"{Path(__file__).with_name('probe_hook.py')}:probe"
 _MLP, _CROWD, _LSTM = WORKLOADS["mlp"], WORKLOADS["crowd"], WORKLOADS["lstm"]
 _CNN = WORKLOADS["cnn"]
-_ONE_PASS = ("FedNova", "FedDyn", "SCAFFOLD", "FedPer")
-_SEVERAL_PASSES = ("FedRep", "Ditto", "FedSAM", "MOON")
+_METHODS = (
+    *("FedProx", "FedNova", "FedDyn", "SCAFFOLD", "FedPer"),  # One pass over a client's data.
+    *("FedRep", "Ditto", "FedSAM", "MOON"),
+)
 
 
 class Sitting:
@@ -43,15 +45,14 @@ class Sitting:
         self._run = functools.cache(self._run_workload)
 
     def algorithms(self) -> Rows:
-        for label, flags in {
-            "FedProx": {"algorithm": "fedprox", "proximal_strength": 0.01},
-            **{name: {"algorithm": name.lower()} for name in _ONE_PASS + _SEVERAL_PASSES},
-            "client Adam": {"client_optimizer": "adam", "client_learning_rate": 0.001},
-        }.items():
-            yield (
-                f"mlp: {label}, in FedAvg rounds",
-                _ratio(self._run(_MLP, **flags), self._run(_MLP)),
-            )
+        """The machine's speed drifts, so each run is set against one of FedAvg just before it."""
+        cases: dict[str, dict[str, object]] = {
+            name: {"algorithm": name.lower()} for name in _METHODS
+        }
+        cases["client Adam"] = {"client_optimizer": "adam", "client_learning_rate": 0.001}
+        for label, flags in cases.items():
+            plain = self._run_workload(_MLP)
+            yield f"mlp: {label}, in FedAvg rounds", _ratio(self._run(_MLP, **flags), plain)
 
     def evaluation(self) -> Rows:
         test_set = {"test_data": self._data_file(_MLP), "test_fraction": ""}

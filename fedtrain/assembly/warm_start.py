@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.kept import SLOTS
+from fedtrain.algorithms.kept import PERSONAL, SLOTS
 from fedtrain.algorithms.personal import Split
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import NoCheckpointError
@@ -107,6 +107,13 @@ class WarmStart:
         begun = dataclasses.replace(fresh, state=state)
         if self._run:
             begun = self._carry_over(self._run, begun, sources)
+            personal = sorted(Split.of(self._run.state).personal)
+            if personal and not (begun.state.algorithm_state or {}).get(PERSONAL):
+                _logger.warning(
+                    "The server of %s never trained its personal weights, such as %s, so they "
+                    "start afresh. With the same method, --init_keep=optimizer keeps the clients'.",
+                    *(self._flag, personal[0]),
+                )
         detail = (
             f"{len(sources)} of {len(_by_name(state.model))} weights"
             + "".join(f", the {part}" for part in self._settings.init_keep)

@@ -91,8 +91,8 @@ def test_an_algorithm_from_a_file_keeps_its_states_across_a_restart(make_process
         train(make_process(algorithm=f"{tmp_path}/own.py:Broken"), clients, 1)
 
 
-def test_the_algorithm_in_the_manual_is_fednova(make_process, tmp_path):
-    page = (REPO / "docs" / "algorithms.md").read_text(encoding="utf-8")
+def test_the_algorithm_in_the_released_manual_is_still_fednova(make_process, tmp_path):
+    page = (REPO / "tests/releases/0.1.0/manual/algorithms.md").read_text(encoding="utf-8")
     (tmp_path / "fednova.py").write_text(re.search(r"(?s)# fednova.py\n(.*?)```", page)[1])
     process = make_process(algorithm=f"{tmp_path}/fednova.py:FedNova")
     clients, w = problem.uneven_clients(), vector(process.initialize())
