@@ -26,9 +26,11 @@ test: .venv/.installed-dev
 test-slow: .venv/.installed-dev
 	$(PYTEST) $(SIDE_BY_SIDE) $(addprefix --ignore=,$(OWN_TARGETS)) -m slow
 
-# Every test that computes with a model, again on JAX and without TensorFlow.
+# Every test that computes with a model, again on JAX and without TensorFlow. The models are
+# tiny, so optimising their machine code would only add a half to the time.
 test-jax: .venv-jax/.installed
-	FEDTRAIN_TEST_BACKEND=jax .venv-jax/bin/python -m pytest $(PYTEST_FLAGS) $(SIDE_BY_SIDE) \
+	FEDTRAIN_TEST_BACKEND=jax JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
+		.venv-jax/bin/python -m pytest $(PYTEST_FLAGS) $(SIDE_BY_SIDE) \
 		$(addprefix --ignore=,tests/faults tests/queue tests/ray tests/tff)
 
 # Needs an NVIDIA GPU, and a Python with requirements/jax.txt, "jax[cuda13]", pytest, pytest-xdist,
