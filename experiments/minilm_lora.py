@@ -54,8 +54,9 @@ def made_up_reviews() -> pd.DataFrame:
 
 def token_ids(texts: list[str]) -> np.ndarray:
     tokenizer = Tokenizer.from_file(hf_hub_download(BASE.value, "tokenizer.json")).compile()
-    fitting = {"truncation": Truncation(LENGTH.value), "padding": Padding(length=LENGTH.value)}
-    return np.array([each.ids for each in tokenizer.encode_batch(texts, **fitting)], np.int32)
+    cut, padding = Truncation(LENGTH.value), Padding(length=LENGTH.value)
+    encodings = tokenizer.encode_batch(texts, truncation=cut, padding=padding)
+    return np.array([each.ids for each in encodings], np.int32)
 
 
 def encoder() -> Any:

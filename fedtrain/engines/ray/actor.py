@@ -108,7 +108,7 @@ class ClientActor:
             raise
 
     def _with_frozen(self, work: ClientWork) -> ClientWork:
-        others = work.weights.non_trainable
+        others: dict[str, Any] = work.weights.non_trainable
         references = {name: w for name, w in others.items() if isinstance(w, ray.ObjectRef)}
         self._frozen = {
             each: self._frozen[each] if each in self._frozen else frozen.shared(ray.get(each))
