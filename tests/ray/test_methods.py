@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import fedtrain
@@ -12,6 +13,7 @@ from fedtrain.engines.ray.engine import RayEngine
 from fedtrain.engines.threads import ThreadEngine
 from tests.algorithms import normed, own_parts, problem
 from tests.algorithms.problem import bits
+from tests.backends.test_frozen_weights import with_a_base
 
 TABLE = [
     {"algorithm": "fednova", "attack": "alie"},
@@ -23,6 +25,34 @@ TABLE = [
     {"algorithm": "fedbn", "aggregator": [own_parts.Smoothing, own_parts.Seniority]},
     {"algorithm": "ditto", "attack": "backdoor"},
 ]
+
+
+def test_a_frozen_base_is_stored_once_and_not_sent_each_round(backend, cluster, monkeypatch):
+    import ray
+
+    sizes, put = [], ray.put
+
+    def measured_put(value):
+        sizes.append(len(ray.cloudpickle.dumps(value)))
+        return put(value)
+
+    rng, method = np.random.default_rng(0), method_of_keywords({})
+    clients = [
+        fedtrain.ArrayClient(name, rng.random((8, 64), "f4"), rng.random((8, 3), "f4"))
+        for name in "ab"
+    ]
+    setup = client_setup(method, with_a_base, 0, BackendSettings(backend.name))
+    with (
+        contextlib.closing(ThreadEngine(backend.trainer(setup), 1)) as local,
+        contextlib.closing(RayEngine(backend, setup, cluster.address, 1)) as remote,
+    ):
+        monkeypatch.setattr(ray, "put", measured_put)
+        states = [
+            problem.train(federated_process(e, method, 0, 2), clients, 3)[0]
+            for e in (local, remote)
+        ]
+    assert bits(states[0]) == bits(states[1])
+    assert len(sizes) > 3 and sum(size > 4 * 64 * 512 for size in sizes) == 1
 
 
 @pytest.fixture(scope="module")
