@@ -4,6 +4,10 @@ import pytest
 
 from tests.support import BACKEND, HAS_GPU, REPO
 
+pytest.register_assert_rewrite(
+    "tests.recovery.toy", "tests.recovery.sweeps", "tests.recovery.restarts"
+)
+
 IN_CI = bool(os.environ.get("CI"))
 SHARED_DATA = REPO.parent / "shared" / "data"
 

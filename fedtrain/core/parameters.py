@@ -40,8 +40,8 @@ class Parameter:
         if not _is_plain(given):
             raise UsageError(
                 f"--{flag} takes a number, a text, a truth value, None or a list of those, not a "
-                f"{type(given).__name__}. For anything else, give an instance of your class, or set "
-                "it inside your model function."
+                f"{type(given).__name__}. For anything else, give an instance of your class, or "
+                "set it inside your model function."
             )
         kind = _kind_of(self.default)
         # `rate: int = 0.5` is a slip, and `rate: float = 1` is not.

@@ -4,10 +4,6 @@ import pytest
 
 from fedtrain.core import retries
 
-pytest.register_assert_rewrite(
-    "tests.recovery.toy", "tests.recovery.sweeps", "tests.recovery.restarts"
-)
-
 
 @pytest.fixture(scope="session")
 def parent(tmp_path_factory):
