@@ -64,7 +64,7 @@ def test_per_fedavg(make_process, clients):
         for x, y in batches(client):
             half = (len(y) + 1) // 2
             adapted = local - 0.3 * loss_and_gradient(local, x[:half], y[:half])[1]
-            local = local - RATE * loss_and_gradient(adapted, x[-half:], y[-half:])[1]
+            local = local - RATE * loss_and_gradient(adapted, x, y)[1]
         trained.append(local)
     state, _ = train(process, clients, 1)
     np.testing.assert_allclose(vector(state), by_examples(trained, clients), rtol=0, atol=2e-6)

@@ -56,7 +56,7 @@ def test_a_base_that_a_program_fills_in_is_used_and_is_not_counted_as_sent(backe
 
 
 _PROGRAM = """
-import gc, sys
+import sys
 import numpy as np
 import fedtrain
 
@@ -75,7 +75,8 @@ def address(tensor):
     return np.asarray(memoryview(tensor.read_value())).ctypes.data
 
 def count_copies(state, metrics, round_num):
-    places = {address(each.get_layer("base").kernel.value) for each in models}
+    built = [each for each in models if each.built]  # One is only asked what data it takes.
+    places = {address(each.get_layer("base").kernel.value) for each in built}
     if round_num:
         return {"copies": len(places | {state.model.non_trainable["base/kernel"].ctypes.data})}
 
@@ -85,7 +86,7 @@ for rounds in (2, 4):
         model=model, hooks=[count_copies], total_rounds=rounds, best_metric="loss",
         validation_fraction=0.1, root_output_dir=sys.argv[1], exp_name="run", backend=sys.argv[2],
     )
-    assert len(models) >= 3
+    assert sum(each.built for each in models) >= 3
 """
 
 

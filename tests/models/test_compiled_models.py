@@ -181,7 +181,9 @@ def test_baselines_and_fine_tuning_take_several_outputs_and_weights(keras):
     )
     with open_engine(model_fn, batch_size=6) as engine, evaluator_of(model_fn) as evaluator:
         start = engine.initial_weights()
-        before, after = FineTuning(engine, data, 0.01).before_and_after(evaluator, start, 1)
+        before, after = FineTuning(engine, data, 0.01).before_and_after(
+            evaluator, lambda clients: [(start, clients)], 1
+        )
         assert after.num_examples.tolist() == [6]
         assert after.pooled["price_loss"] < before.pooled["price_loss"]
 
