@@ -73,6 +73,11 @@ def scan(
     return Scan(stream.finish(), items, None)
 
 
+def skim(folder: RunFolder, path: str, size: int) -> Scan:
+    """Takes the file's digest alone, which is half the hashing."""
+    return Scan(_Stream(folder, path, size).finish(), {}, None)
+
+
 class _Stream:
     def __init__(self, folder: RunFolder, path: str, size: int) -> None:
         self._folder, self._path, self._size = folder, path, size

@@ -1,5 +1,6 @@
 """A checkpoint on its way to the disk: taken while the loop waits, and written while it goes on."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from fedtrain.checkpoint import shelf as shelves
 from fedtrain.checkpoint.array_file import ARRAYS, Tensor
 from fedtrain.checkpoint.contents import FIELDS, LATER_FIELDS, Checkpoint
 from fedtrain.checkpoint.history import HISTORY
-from fedtrain.checkpoint.sharing import Donor, Plan
+from fedtrain.checkpoint.sharing import Donor, Inventory, Plan
 from fedtrain.core import ties
 from fedtrain.core.client_states import ClientStates
 from fedtrain.core.errors import StorageError
@@ -35,6 +36,7 @@ class Sharing:
     changeable: Changeable
     # The digests of the state's arrays at the last save.
     last_digests: set[str] = dataclasses.field(default_factory=set)
+    inventories: tuple[Inventory, ...] = ()  # Of the last two saves.
 
     def go_on_from(self, state: Any) -> None:
         encoder = codec.Encoder(by_client={})
@@ -111,7 +113,9 @@ class Snapshot:
                 files = {ARRAYS: [self.arrays], HISTORY: self.history}
                 folder.commit(name, files, (manifest.NAME, lambda: self._seal(files)), guard)
                 return
-            donor = Donor.find(folder, others(), self.members["round"])
+            assert self.sharing
+            known = collections.ChainMap(*self.sharing.inventories)
+            donor = Donor.find(folder, others(), self.members["round"], known)
             try:
                 self._write_parts(folder, name, guard, donor)
             except FileNotFoundError:
@@ -143,6 +147,7 @@ class Snapshot:
             return self._seal(files, plan.records, format=2, **added)
 
         folder.commit(name, files, (manifest.NAME, seal), guard, plan.files())
+        self.sharing.inventories = (plan.inventory, *self.sharing.inventories[:1])
 
     def _seal(self, files: dict[str, Any], more: Any = (), **added: Any) -> bytes:
         records = {name: manifest.record_of(content) for name, content in files.items()}

@@ -240,6 +240,31 @@ def test_any_one_damaged_file_costs_at_most_one_checkpoint_and_is_not_handed_on(
         assert_same(load_checkpoint(run).state, process.after(6))
 
 
+@pytest.mark.parametrize("kind", ["arrays", "clients"])
+def test_a_job_checks_even_the_files_that_it_wrote_before_sharing_them(run, small, kind, caplog):
+    def damage(state, metrics, round_num):
+        if round_num == 5:  # Round 3 is durable by now, and round 5 would share its files.
+            for path in run.glob(f"ckpt_000003/{kind}-*"):
+                with path.open("r+b") as file:
+                    file.seek(-3, os.SEEK_END)
+                    file.write(b"\xfe")
+
+    train(run, 5, hooks=[damage])
+    assert "is damaged, so the new checkpoint does without it" in caplog.text
+    assert toy.sound_rounds(run)[-3:] == [2, 4, 5]
+    assert_same(load_checkpoint(run).state, Tuning().after(5))
+
+
+def test_a_save_reads_no_file_that_it_leaves_behind(run, small, monkeypatch):
+    read, read_range = [], LocalFolder.read_range
+    monkeypatch.setattr(
+        LocalFolder, "read_range", lambda *given: read.append(given[1]) or read_range(*given)
+    )
+    train(run, 6, Tuning(cohort=5))
+    assert any("/arrays-" in name for name in read)
+    assert not any("/clients-" in name for name in read)
+
+
 @pytest.mark.parametrize("needs", [loading.EVERYTHING, loading.A_LOOK, loading.A_VERDICT])
 @pytest.mark.parametrize("kind", ["arrays", "clients"])
 def test_any_flipped_byte_truncation_or_missing_part_is_caught(run, small, kind, needs):
