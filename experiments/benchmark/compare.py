@@ -21,7 +21,7 @@ import numpy as np
 from experiments.benchmark import environments, reporting, systems
 from experiments.benchmark.processes import CommandFailed
 from experiments.benchmark.systems import Measurement
-from experiments.benchmark.workloads import WORKLOADS, Workload, write_data
+from experiments.benchmark.workloads import CLASSICS, WORKLOADS, Workload, write_data
 
 LOCAL, ON_RAY = "fedtrain", "fedtrain-ray"
 OURS = {LOCAL: {}, ON_RAY: {"engine": "ray"}}
@@ -88,8 +88,8 @@ def print_results(results: dict[str, BySystem], names: list[str], peak: float) -
             table(title, rows, cell)
 
     def share(name: str, system: str) -> str:
-        rate = WORKLOADS[name].gigaflop_per_round / results[name][system].median_secs
-        return f"{rate / peak:.0%}"
+        work = WORKLOADS[name].gigaflop_per_round
+        return f"{work / results[name][system].median_secs / peak:.0%}" if work else "-"
 
     table(
         f"Seconds a round on {reporting.machine()}: median (quartiles)",
@@ -126,7 +126,8 @@ def main() -> int:
     for name in options.workloads:
         workload = WORKLOADS[name]
         workload = dataclasses.replace(workload, rounds=options.rounds or workload.rounds)
-        results[name], sound = measure(workload, turns, pythons, flags)
+        able = [system for system in turns if name in CLASSICS or system in (*OURS, "pfl")]
+        results[name], sound = measure(workload, able, pythons, flags)
         all_sound &= sound
     print_results(results, options.systems, max(peak, peak_gigaflops()))
     return 0 if all_sound else 1

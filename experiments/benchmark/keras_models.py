@@ -36,6 +36,51 @@ def lstm() -> keras.Model:
     )
 
 
+def dense() -> keras.Model:
+    hidden = [layers.Dense(width, activation="relu") for width in (256, 128)]
+    return _compiled(keras.Input((48,)), *hidden, layers.Dense(10))
+
+
+def gru() -> keras.Model:
+    return _compiled(
+        keras.Input((80,), dtype="int32"),
+        layers.Embedding(90, 32),
+        layers.GRU(192, return_sequences=True),
+        layers.Dense(90),
+    )
+
+
+def transformer() -> keras.Model:
+    tokens = keras.Input((80,), dtype="int32")
+    x = layers.Embedding(90, 64)(tokens)
+    for _ in range(2):
+        attended = layers.MultiHeadAttention(4, 16)(x, x, use_causal_mask=True)
+        x = layers.LayerNormalization()(x + attended)
+        x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "relu")(x)))
+    return _compile(keras.Model(tokens, layers.Dense(90)(x)))
+
+
+def cnn5() -> keras.Model:
+    return _compiled(
+        keras.Input((28, 28, 1)),
+        layers.Conv2D(32, 5, padding="same", activation="relu"),
+        layers.MaxPooling2D(2),
+        layers.Conv2D(64, 5, padding="same", activation="relu"),
+        layers.MaxPooling2D(2),
+        layers.Flatten(),
+        layers.Dense(512, activation="relu"),
+        layers.Dense(10),
+    )
+
+
+def strided() -> keras.Model:
+    stack = [keras.Input((32, 32, 3))]
+    for filters, strides in ((32, 1), (64, 2), (128, 2), (128, 2)):
+        stack += [layers.Conv2D(filters, 3, strides, "same"), layers.GroupNormalization(8)]
+        stack.append(layers.ReLU())
+    return _compiled(*stack, layers.GlobalAveragePooling2D(), layers.Dense(10))
+
+
 def _cnn(shape: tuple[int, ...], dropout: bool = False) -> keras.Model:
     return _compiled(
         keras.Input(shape),
@@ -51,7 +96,10 @@ def _cnn(shape: tuple[int, ...], dropout: bool = False) -> keras.Model:
 
 
 def _compiled(*stack: object) -> keras.Model:
-    model = keras.Sequential(list(stack))
+    return _compile(keras.Sequential(list(stack)))
+
+
+def _compile(model: keras.Model) -> keras.Model:
     model.compile(
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
     )

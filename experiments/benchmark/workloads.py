@@ -12,6 +12,7 @@ import numpy as np
 
 VOCABULARY = 90
 ROW_LENGTH = 80
+_TEXT_MODELS = ("lstm", "gru", "transformer")
 PERCENTILES = (0, 10, 25, 50, 75, 90, 97, 99, 100)
 _COLOURS = np.array([rgb for rgb in itertools.product((0, 0.5, 1), repeat=3) if 1 in rgb], "f4")[
     ::2
@@ -44,9 +45,10 @@ class Workload:
         return np.random.default_rng(0).permutation(np.rint(sizes).astype(int))
 
     @property
-    def gigaflop_per_round(self) -> float:
+    def gigaflop_per_round(self) -> float | None:
         examples = self.clients_per_round * self.examples_per_client
-        return 2 * _MULTIPLY_ADDS[self.model] * examples / 1e9
+        each = _MULTIPLY_ADDS.get(self.model)
+        return each and 2 * each * examples / 1e9
 
 
 WORKLOADS = {
@@ -56,8 +58,16 @@ WORKLOADS = {
         Workload("crowd", "mlp", 200, 20, 10, 0.1, rounds=16),
         Workload("cnn", "cnn", 10, 200, 20, 0.05, rounds=6),
         Workload("lstm", "lstm", 4, 16, 4, 1.0, rounds=10),
+        Workload("clinics", "dense", 40, 37, 16, 0.1, rounds=40, image_shape=(48,)),
+        Workload("gru", "gru", 8, 24, 8, 1.0, rounds=10),
+        Workload("transformer", "transformer", 8, 24, 8, 0.1, rounds=10),
+        Workload("cnn5", "cnn5", 10, 60, 20, 0.05, rounds=8),
+        Workload("strided", "strided", 10, 60, 20, 0.05, rounds=8, image_shape=(32, 32, 3)),
+        Workload("resnet", "resnet", 2, 40, 20, 0.01, rounds=5, image_shape=(24, 24, 3)),
     )
 }
+
+CLASSICS = ("mlp", "crowd", "cnn", "lstm")  # Every peer runs these, and pfl the others too.
 
 # To train on one example. A layer takes three products: its output and the gradients of its
 # weights and its input. A layer that reads the data needs no gradient of its input.
@@ -73,7 +83,7 @@ def write_data(workload: Workload, folder: Path) -> Path:
     rng = np.random.default_rng(0)
     client = np.repeat(np.arange(workload.population), workload.client_sizes())
     count = len(client)
-    x, y = _text(count, rng) if workload.model == "lstm" else _images(workload, count, rng)
+    x, y = _text(count, rng) if workload.model in _TEXT_MODELS else _images(workload, count, rng)
     path = folder / f"{workload.name}.npz"
     np.savez(path, x=x, y=y, client=client)
     return path
@@ -108,7 +118,7 @@ def _images(
     images = inked * rng.random(draws.shape, dtype=np.float32)
     if workload.image_shape[-1] == 3:
         images *= _COLOURS[labels, None, None]
-    if workload.model == "resnet":  # It pools the whole image, so ink alone takes it many rounds.
+    if workload.model in ("resnet", "strided"):  # They pool the image, so ink alone is slow to learn.
         images = 0.2 * images + 0.8 * _COLOURS[labels, None, None]
     return images, labels
 

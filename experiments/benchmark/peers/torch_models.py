@@ -12,6 +12,17 @@ class _Sequences(nn.LSTM):
         return super().forward(x)[0]
 
 
+class _GatedSequences(nn.GRU):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)[0]
+
+
+class _CausalBlock(nn.TransformerEncoderLayer):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        return super().forward(x, mask, is_causal=True)
+
+
 class _ResidualBlock(nn.Module):
     def __init__(self, channels: int, filters: int, is_first: bool) -> None:
         super().__init__()
@@ -40,8 +51,11 @@ def build(name: str) -> Classifier:
     if name == "resnet":
         return _resnet()
     network = _layers(name)
-    for parameter in network.parameters():
-        (nn.init.xavier_uniform_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
+    for key, parameter in network.named_parameters():
+        if parameter.ndim > 1:
+            nn.init.xavier_uniform_(parameter)
+        elif "bias" in key:
+            nn.init.zeros_(parameter)
     return network
 
 
@@ -63,6 +77,33 @@ def _layers(name: str) -> Classifier:
             *(nn.Linear(pooled_side**2 * 64, 128), nn.ReLU(inplace=True)),
             nn.Linear(128, 10),
         ).to(memory_format=torch.channels_last)
+    if name == "dense":
+        return Classifier(
+            *(nn.Linear(48, 256), nn.ReLU(inplace=True)),
+            *(nn.Linear(256, 128), nn.ReLU(inplace=True)),
+            nn.Linear(128, 10),
+        )
+    if name == "cnn5":
+        return Classifier(
+            *(nn.Conv2d(1, 32, 5, padding=2), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+            *(nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Linear(7 * 7 * 64, 512), nn.ReLU(inplace=True)),
+            nn.Linear(512, 10),
+        ).to(memory_format=torch.channels_last)
+    if name == "strided":
+        stack: list[nn.Module] = []
+        for channels, filters, stride in ((3, 32, 1), (32, 64, 2), (64, 128, 2), (128, 128, 2)):
+            stack += [nn.Conv2d(channels, filters, 3, stride, 1), nn.GroupNorm(8, filters, 1e-3)]
+            stack.append(nn.ReLU(inplace=True))
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+        return Classifier(*stack, *head).to(memory_format=torch.channels_last)
+    if name == "gru":
+        recurrent = _GatedSequences(32, 192, batch_first=True)
+        return Classifier(nn.Embedding(VOCABULARY, 32), recurrent, nn.Linear(192, VOCABULARY))
+    if name == "transformer":
+        options = {"dropout": 0.0, "layer_norm_eps": 1e-3, "batch_first": True}
+        blocks = [_CausalBlock(64, 4, 256, **options) for _ in range(2)]
+        return Classifier(nn.Embedding(VOCABULARY, 64), *blocks, nn.Linear(64, VOCABULARY))
     return Classifier(
         nn.Embedding(VOCABULARY, 8),
         _Sequences(8, 256, num_layers=2, batch_first=True),
