@@ -6,7 +6,7 @@ The names in `__all__` are public. Everything else in the package is internal.
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name's home, imported on first use so that `import fedtrain` stays instant.
 _PUBLIC_NAMES = {

@@ -118,7 +118,7 @@ def _images(
     images = inked * rng.random(draws.shape, dtype=np.float32)
     if workload.image_shape[-1] == 3:
         images *= _COLOURS[labels, None, None]
-    if workload.model in ("resnet", "strided"):  # They pool the image, so ink alone is slow to learn.
+    if workload.model in ("resnet", "strided"):  # They pool, so ink alone is slow to learn.
         images = 0.2 * images + 0.8 * _COLOURS[labels, None, None]
     return images, labels
 
