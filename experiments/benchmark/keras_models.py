@@ -57,7 +57,7 @@ def transformer() -> keras.Model:
         attended = layers.MultiHeadAttention(4, 16)(x, x, use_causal_mask=True)
         x = layers.LayerNormalization()(x + attended)
         x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "relu")(x)))
-    return _compile(keras.Model(tokens, layers.Dense(90)(x)))
+    return _with_loss(keras.Model(tokens, layers.Dense(90)(x)))
 
 
 def cnn5() -> keras.Model:
@@ -96,10 +96,10 @@ def _cnn(shape: tuple[int, ...], dropout: bool = False) -> keras.Model:
 
 
 def _compiled(*stack: object) -> keras.Model:
-    return _compile(keras.Sequential(list(stack)))
+    return _with_loss(keras.Sequential(list(stack)))
 
 
-def _compile(model: keras.Model) -> keras.Model:
+def _with_loss(model: keras.Model) -> keras.Model:
     model.compile(
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
     )

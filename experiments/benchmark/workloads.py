@@ -46,9 +46,10 @@ class Workload:
 
     @property
     def gigaflop_per_round(self) -> float | None:
+        if self.model not in _MULTIPLY_ADDS:
+            return None
         examples = self.clients_per_round * self.examples_per_client
-        each = _MULTIPLY_ADDS.get(self.model)
-        return each and 2 * each * examples / 1e9
+        return 2 * _MULTIPLY_ADDS[self.model] * examples / 1e9
 
 
 WORKLOADS = {

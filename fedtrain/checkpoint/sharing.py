@@ -169,7 +169,7 @@ class Plan:
         self._new: dict[str, list[_Wanted]] = {}
         # These two are complete once `files` has run out.
         self.records: dict[str, dict[str, Any]] = {}
-        self.inventory: dict[str, dict[str, _Held]] = {}
+        self.inventory: Inventory = {}
         self.shared: dict[str, list[str]] = {}
         self.by_client: dict[str, list[str]] = {}
 
