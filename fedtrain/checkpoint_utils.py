@@ -1,4 +1,7 @@
-"""The 2019 functions that save and load one nest. They write fedtrain's checkpoint format."""
+"""Saving and loading one nest, under the names of TFF's research code of 2019.
+
+These functions write fedtrain's checkpoint format.
+"""
 
 import os
 from typing import Any
@@ -18,7 +21,7 @@ Path = str | os.PathLike[str]
 
 
 def get_serial_number(export_dir: Path, prefix: str = DEFAULT_PREFIX) -> int:
-    """Returns the number in a folder's name, or -1 unless the name is the prefix and digits.
+    """Returns the number in the name of `export_dir`, or -1 unless that is `prefix` and digits.
 
     Example:
       >>> fedtrain.checkpoint_utils.get_serial_number("runs/first/ckpt_000025")
@@ -29,7 +32,9 @@ def get_serial_number(export_dir: Path, prefix: str = DEFAULT_PREFIX) -> int:
 
 
 def latest_checkpoint(root_output_dir: Path, prefix: str = DEFAULT_PREFIX) -> str | None:
-    """Returns the path with the highest serial number, or None. It judges by names alone.
+    """Returns the path in `root_output_dir` that has the highest number after `prefix`, or None.
+
+    It goes by the names alone, so that checkpoint may be damaged.
 
     Example:
       >>> for name in ("ckpt_9", "ckpt_10"):
@@ -64,10 +69,14 @@ def save(obj: Any, export_dir: Path, prefix: str | None = None) -> None:
 
 
 def load(export_dir: Path, obj_template: Any) -> Any:
-    """Loads a nest, with the template's classes and with each leaf of the template's kind.
+    """Loads a nest that `save` wrote, or the state in a checkpoint of `fedtrain.run`.
 
-    It also reads the SavedModels of the 2019 code and of TFF's `FileProgramStateManager`, and the
-    state in a checkpoint of `fedtrain.run`.
+    It also reads the SavedModels of the 2019 code and of TFF's `FileProgramStateManager`.
+
+    Args:
+      export_dir: The checkpoint's folder.
+      obj_template: A nest of the same structure. The result has its classes, and each leaf is an
+        array, a tensor or a number as the template's is.
 
     Raises:
       FileNotFoundError: There is no such folder.

@@ -1,4 +1,7 @@
-"""The 2019 training loop and its checkpoint functions, over `fedtrain.run` and its store."""
+"""The training loop of TFF's research code of 2019, and its checkpoint functions.
+
+They are built on `fedtrain.run`. Checkpoints' names begin with `CHECKPOINT_PREFIX`, or "ckpt_".
+"""
 
 import contextlib
 import operator
@@ -155,11 +158,19 @@ def write_checkpoint(
     results: Any = _LEFT_OUT,
     round_num: int = _LEFT_OUT,
 ) -> None:
-    """Saves a round below `checkpoint_dir`, then deletes all but the first and the newest five.
+    """Saves a round, and then deletes all checkpoints but the first and the newest five.
 
-    It is called as `(dir, state, results, round_num)` or as `(dir, state, round_num)`. With None
-    for the folder it does nothing. A round may be saved again with the same state, as the 2019
-    loop does at its end; with another state that raises FileExistsError.
+    It is called as `(dir, state, results, round_num)` or as `(dir, state, round_num)`.
+
+    Args:
+      checkpoint_dir: The folder that holds the checkpoints. With None, nothing is written.
+      server_state: Any nest that `checkpoint_utils.save` takes.
+      results: A hook's results, such as a DataFrame.
+      round_num: The round, from 0.
+
+    Raises:
+      FileExistsError: That round has been saved with another state. Saving the same state again,
+        as the 2019 loop does at its end, is allowed.
 
     Example:
       >>> fedtrain.training_loops.write_checkpoint("saved", {"step": 7}, 7)
@@ -180,7 +191,9 @@ def write_checkpoint(
 
 
 def read_checkpoint(path: Path, server_state: Any) -> tuple[Any, ...]:
-    """Reads one checkpoint, ours or of 2019, with `server_state` as the template of its state.
+    """Reads the checkpoint at `path`, with `server_state` as the template of its state.
+
+    It may be fedtrain's or the 2019 code's. The errors are those of `checkpoint_utils.load`.
 
     Returns:
       `(state, results, round_num)`, or `(state, round_num)` if it was written without results.
@@ -208,9 +221,14 @@ def read_checkpoint(path: Path, server_state: Any) -> tuple[Any, ...]:
 def maybe_read_latest_checkpoint(
     root_checkpoint_dir: Path | None, server_state: Any
 ) -> tuple[Any, int]:
-    """Returns the state and the round of the newest sound checkpoint, deleting corrupt newer ones.
+    """Reads the newest sound checkpoint, and deletes the corrupt ones that are newer.
 
-    With no checkpoint it saves `server_state` as round 0 and returns that. The root may be None.
+    Args:
+      root_checkpoint_dir: The folder that holds the checkpoints. With None, nothing is read.
+      server_state: The template of the state. If there is no checkpoint, it is saved as round 0.
+
+    Returns:
+      `(state, round_num)`, or `(server_state, 0)` if there was nothing to read.
 
     Example:
       >>> fedtrain.training_loops.write_checkpoint("saved", {"step": 7}, 7)

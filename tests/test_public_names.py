@@ -1,8 +1,9 @@
 """The public names document themselves, their examples run, and derived randomness never moves."""
 
-import ast
+import dataclasses
 import doctest
 import inspect
+import itertools
 import re
 import sys
 
@@ -13,6 +14,7 @@ from absl import flags
 import fedtrain
 from fedtrain.assembly.config import OPTIONS
 from fedtrain.cli import binaries
+from tests import reference
 from tests.algorithms import problem
 from tests.support import REPO, documented_rng
 
@@ -21,13 +23,54 @@ for module in [value for value in PUBLIC.values() if inspect.ismodule(value)]:
     PUBLIC |= {name: value for name in module.__all__ if callable(value := getattr(module, name))}
 FUNCTIONS = [name for name, value in PUBLIC.items() if inspect.isfunction(value)]
 WITH_EXAMPLES = [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")]
+IN_THE_REFERENCE = dict(reference.entries(itertools.chain(*reference.CHAPTERS.values())))
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_name_has_a_docstring_in_its_source(name):
-    """`__doc__` would not do, since dataclasses and exceptions are given one."""
-    (node, *_) = body = ast.parse(inspect.getsource(PUBLIC[name])).body
-    assert ast.get_docstring(ast.Module(body, []) if inspect.ismodule(PUBLIC[name]) else node)
+@pytest.mark.parametrize("title", IN_THE_REFERENCE)
+def test_a_public_name_documents_itself_and_each_argument_attribute_and_method(title):
+    assert not reference.undocumented(IN_THE_REFERENCE[title])
+
+
+@dataclasses.dataclass
+class Generated:
+    size: int
+
+
+class Inherited(fedtrain.UsageError):
+    pass
+
+
+class Partial(fedtrain.FedAvg):
+    """It has `told`."""
+
+    told: int
+    untold: int
+
+    def initialize(self, weights):
+        return None
+
+    def server_update(self, state, aggregate):
+        """Returns `state`."""
+
+
+@pytest.mark.parametrize(
+    ("value", "missing"),
+    [
+        (Generated, ["Generated"]),
+        (Inherited, ["Inherited"]),
+        (Partial, ["untold", "initialize: initialize", "server_update: aggregate"]),
+    ],
+)
+def test_a_generated_inherited_or_partial_docstring_does_not_pass(value, missing):
+    assert inspect.getdoc(value)
+    assert reference.undocumented(value) == missing
+
+
+def test_the_reference_has_every_public_name_as_its_docstring_stands():
+    page = reference.PAGE.read_text(encoding="utf-8")
+    assert page == reference.renewed(page), reference.__doc__
+    assert {*PUBLIC.values()} <= {*IN_THE_REFERENCE.values()}
+    assert "`fedtrain.STOP`" in page.partition(reference.MARK)[0]  # It can have no docstring.
 
 
 def test_every_public_function_has_an_example():

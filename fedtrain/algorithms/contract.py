@@ -16,57 +16,85 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class StepModel(Protocol):
-    """The model as a `Loss` sees it. All calls in one step draw the same dropout."""
+    """The model as a loss of your own sees it.
 
-    ops: Any  # `keras.ops`, for a file that must load without Keras.
+    Each method takes the trainable `weights` to use and a batch's inputs `x`, and some its labels
+    `y`. All calls in one step run in training mode, and draw the same dropout.
+
+    Attributes:
+      ops: `keras.ops`, so that your file need not import Keras.
+    """
+
+    ops: Any
 
     def __call__(self, weights: Arrays, x: Any, layer: str | None = None) -> Any:
-        """Returns the outputs in training mode, or those of the layer with that name."""
+        """Returns the model's outputs, or those of the layer that `layer` names."""
 
     def features(self, weights: Arrays, x: Any) -> Any:
-        """Returns what goes into the last layer that has trainable weights."""
+        """Returns the input of the last layer that has trainable weights."""
 
     def loss(self, weights: Arrays, x: Any, y: Any) -> Any:
-        """Returns the compiled loss of each example."""
+        """Returns each example's compiled loss. A model that overrides `compute_loss` has none."""
 
     def gradients(self, weights: Arrays, x: Any, y: Any) -> Arrays:
-        """Returns the gradients that a plain step on this batch would take, as constants."""
+        """Returns the batch's mean gradient. No gradient flows back through the result."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Training:
-    """The outcome of a client's local epochs."""
+    """The outcome of a client's local epochs, which `client.train` returns.
+
+    Attributes:
+      start: The weights that training started from.
+      delta: The trained weights minus `start`.
+      num_steps: The number of optimizer steps.
+      num_examples: The number of examples processed, over all epochs.
+      mean_gradient: With `track_gradients`, the mean of the steps' gradients, weighted by batch
+        size.
+      mean_gradient_norms: The same mean of each tensor's gradient norm, as one float32 array.
+    """
 
     start: Arrays
-    delta: Arrays  # Trained minus starting weights.
+    delta: Arrays
     num_steps: int
-    num_examples: int  # Over all epochs.
-    mean_gradient: Arrays | None = None  # Of the steps' gradients, weighted by batch size.
-    mean_gradient_norms: Any = None  # Likewise, of each tensor's norm: float32 [tensors].
+    num_examples: int
+    mean_gradient: Arrays | None = None
+    mean_gradient_norms: Any = None
 
     @functools.cached_property
     def weights(self) -> Arrays:
+        """The trained weights."""
         return [weight + change for weight, change in zip(self.start, self.delta, strict=True)]
 
 
 class Participant(Protocol):
-    """One client in one round. Weights are lists in the order of `weight_names`."""
+    """One client in one round: the `client` that `client_update` is given.
 
-    seed: int  # The run's.
+    Attributes:
+      seed: The run's seed.
+      round_num: The round, from 1.
+      learning_rate: The client optimizer's rate in this round.
+      weights: The trainable weights as received, with the client's own in place of personal ones.
+      weight_names: The names of those weights, in the same order.
+      personal_names: The names of the weights that stay with the client.
+      num_examples: The number of its training examples.
+    """
+
+    seed: int
     round_num: int
     learning_rate: float
-    weights: Arrays  # The trainable ones as received, with its own in place of personal ones.
+    weights: Arrays
     weight_names: list[str]
-    personal_names: frozenset[str]  # Of the weights that stay with it.
-    num_examples: int  # Of its training data.
+    personal_names: frozenset[str]
+    num_examples: int
 
     @property
     def id(self) -> str:
-        """A traced method cannot ask for this."""
+        """The client's id. A method that is being traced cannot read it."""
 
     @property
     def label_counts(self) -> Any:
-        """How many of its training labels are of each class."""
+        """For each of the model's classes, how many of the client's training labels are of it."""
 
     def train(
         self,
@@ -82,48 +110,55 @@ class Participant(Protocol):
         track_gradients: bool = False,
         personal: bool = False,
     ) -> Training:
-        """Runs local epochs. What is not given is as the run's flags have it.
+        """Runs local epochs, and returns a `Training`. The arguments combine freely.
 
-        Each step takes the batch's gradient of the loss, applies `gradient_rule`, clips by global
-        norm if that is set, and steps the client optimizer.
+        Each step takes the batch's gradient, applies `gradient_rule`, clips if `--client_clip_norm`
+        is set, and steps the client optimizer. That optimizer starts afresh in each call, and calls
+        with the same number of epochs take the same batches.
 
         Args:
-          weights: Where it starts.
-          epochs: Passes over the examples.
-          learning_rate: The client optimizer's.
-          trainable: The names of the weights that may move.
-          loss: Stands in for the compiled loss. The layers' penalties are still added.
-          gradient_rule: Corrects each step's gradients.
-          extras: A nest of arrays for `loss` and `gradient_rule`.
-          fixed_optimizer_state: Every step uses this state, and none updates it.
-          track_gradients: Whether to fill in `mean_gradient` and `mean_gradient_norms`.
-          personal: Whether this trains the model of `FedAvg.personal_weights`, which has moving
-            statistics of its own.
+          weights: The weights to start from. By default, `client.weights`.
+          epochs: Passes over the examples. By default, `--client_epochs_per_round`.
+          learning_rate: By default, `client.learning_rate`.
+          trainable: The names of the weights that may move. Moving statistics still do.
+          loss: A function `loss(model, weights, x, y, extras)` that returns a value for each
+            example, in place of the compiled loss. `model` is a `StepModel`.
+          gradient_rule: A function `rule(gradients, weights, server_weights, extras)` that returns
+            the gradients to step with.
+          extras: A nest of arrays and numbers for those two functions.
+          fixed_optimizer_state: An optimizer state that every step uses, and none updates.
+          track_gradients: Whether the result has `mean_gradient` and `mean_gradient_norms`.
+          personal: Whether this call trains the model of `FedAvg.personal_weights`, which keeps
+            moving statistics of its own.
         """
 
     def gradient(self, weights: Arrays | None = None) -> Arrays:
-        """Returns the mean gradient over the batches that `train` would take."""
+        """Returns the mean gradient at `weights`, over the batches that `train` would take."""
 
     def evaluate(self, weights: Arrays | None = None, *, personal: bool = False) -> dict[str, Any]:
-        """Returns `loss` and the model's metrics on all of its training data, without dropout."""
+        """Scores `weights` on all of the client's training data, without dropout.
+
+        Returns a dict with `loss` and the model's metrics. `personal` is as for `train`.
+        """
 
     def rng(self, purpose: str, *narrower: str) -> Any:
-        """Returns a NumPy generator for this client, round and purpose, traced or not.
+        """Returns a NumPy generator for this client, round and `purpose`. It also works in a trace.
 
-        With one purpose it draws what `derive_rng(seed, round_num, id, purpose)` would.
+        It draws what `derive_rng(seed, round_num, id, purpose)` would. Each further text in
+        `narrower` gives another, independent generator.
         """
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientUpdate:
-    """What one client reports.
+    """What one client reports: the result of `client_update`.
 
     Attributes:
-      delta: The way the weights should move, one array each. It passes through the aggregators,
-        except that the client applies the changes of personal weights itself.
-      extras: Lists of arrays by name, which are simply averaged.
-      state: Unless it is None, it is saved, and is this client's next `client_state`.
-      metrics: Numbers by name. Their means, by the clients' weights, are columns of the round.
+      delta: How each trainable weight should move. It goes through the aggregator, except that the
+        client adds the parts for personal weights to its own copies.
+      extras: Lists of arrays by name. They are averaged with the clients' weights in the mean.
+      state: This client's next `client_state`, which is saved. None keeps the last one.
+      metrics: Numbers by name. Their weighted means become `train/` columns of results.csv.
       training: The result of `client.train` whose loss, metrics and moving statistics count for
         the round. By default it is the first that is not `personal`.
 
@@ -154,33 +189,48 @@ class Weight(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Aggregate:
-    """What the server knows at the end of a round in which some client finished."""
+    """What `server_update` is given at the end of a round.
+
+    Attributes:
+      delta: The clients' updates, combined by the aggregator.
+      extras: The means of the clients' `extras`, by name.
+      weights: The trainable weights that the round began with.
+      seed: The run's seed.
+      round_num: The round, from 1.
+      client_learning_rate: The client optimizer's rate in this round.
+      num_finished: The number of clients whose updates were used.
+      population_size: The number of all clients, or None where that is not known.
+    """
 
     delta: Arrays
     extras: Mapping[str, Arrays]
-    weights: Arrays  # The trainable weights that the round began with.
+    weights: Arrays
     seed: int
     round_num: int
     client_learning_rate: float
     num_finished: int
-    population_size: int | None = None  # The number of all clients, where it is known.
+    population_size: int | None = None
 
 
 def traceable(client_update: _Method) -> _Method:
-    """Marks a `client_update` that the JAX backend may trace, to train a block as one program.
+    """A decorator that lets the JAX backend trace a method, to train many clients as one program.
 
-    Its arrays, rate, round and counts are then stand-ins without values. So it must use operators
-    and not NumPy's functions, and must not branch on them. It draws from `client.rng`, since it
-    has no `client.id`. If it keeps a client's state, the algorithm has `initial_client_state`.
+    In a traced `client_update`, the arrays, the rate, the round and the counts are placeholders
+    without values. So use operators and the arrays' own methods in place of NumPy's functions, and
+    write no `if` on those values. There is no `client.id`, but `client.rng` still gives each client
+    its own numbers. To keep a state for each client, define `initial_client_state` with the same
+    shapes. Without the mark, clients run one at a time on NumPy arrays.
 
-    An override does not inherit the mark. Without it, clients run one at a time on NumPy arrays.
-    `server_update` and `initial_client_state` take the mark too, and then run on the GPU if the
-    clients do. Without it they get NumPy arrays. So does a `Stage`'s `transform`. On a loss for
-    `client.train`, it says that each value depends on its own example alone, so that short batches
-    may be padded.
+    A `Stage`'s `transform` takes the mark too. So do `server_update` and `initial_client_state`,
+    which then run on the GPU if the clients do. On a loss for `client.train`, the mark says that
+    each value depends on its own example alone and that the model is given whole batches. Short
+    batches can then be padded, so that clients of uneven sizes share one program.
 
     Args:
-      client_update: The method, of a subclass of `FedAvg`.
+      client_update: The method or loss to mark. An override does not inherit the mark.
+
+    Returns:
+      The same function.
 
     Example:
       >>> class Noisy(fedtrain.FedAvg):

@@ -27,7 +27,11 @@ class FedNova(FedAvg):
 
     client_optimizer: Any
     proximal_strength: float = setting(
-        0.0, "For fednova: FedProx's pull.", minimum=0, finite=True, added_later=True
+        0.0,
+        "For fednova: the strength of a proximal term, as in fedprox.",
+        minimum=0,
+        finite=True,
+        added_later=True,
     )
 
     def __post_init__(self) -> None:

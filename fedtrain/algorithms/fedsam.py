@@ -16,7 +16,11 @@ class FedSAM(FedAvg):
     name = "fedsam"
 
     rho: float = setting(
-        0.05, "For fedsam: the distance uphill.", minimum=0, finite=True, added_later=True
+        0.05,
+        "For fedsam: how far along the gradient the weights are perturbed.",
+        minimum=0,
+        finite=True,
+        added_later=True,
     )
 
     @traceable

@@ -22,24 +22,41 @@ class Sampling(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """What a sampler is asked."""
+    """What `Sampler.sample` is given.
 
-    clients: Sequence[Client]  # Those that are available, and not at work already.
-    size: int  # How many are wanted. It is never more than there are.
-    rate: float  # --clients_per_round over the number of all clients.
+    Attributes:
+      clients: The clients that are available and not at work. Each has `id` and `num_examples`.
+      size: How many are wanted, which is never more than there are. With `--buffer_size` a sampler
+        may not choose more.
+      rate: `--clients_per_round` over the number of all clients.
+      round_num: The round, from 1.
+      rng: A NumPy generator for this draw alone.
+      example_counts: A function that returns an array of the sizes of `clients`.
+      losses: A function that takes positions in `clients`, and returns an array of those clients'
+        losses at the server's weights. It has NaN where there is none.
+    """
+
+    clients: Sequence[Client]
+    size: int
+    rate: float
     round_num: int
-    rng: np.random.Generator  # For this draw alone.
-    example_counts: Callable[[], np.ndarray]  # Of `clients`, without touching each again.
-    # Of the clients at the given positions, at the server's weights. NaN where there is none.
+    rng: np.random.Generator
+    example_counts: Callable[[], np.ndarray]
     losses: Callable[[Sequence[int]], np.ndarray]
 
 
 class Sampler:
-    """Chooses who takes part. This one draws uniformly, without replacement.
+    """The base class of samplers, which choose a round's clients. It draws them uniformly.
 
-    To write your own, override `sample`. Keep whatever changes in the state that it returns, and
-    draw from `draw.rng`. A private run gets no credit for sampling unless the class that defines
-    `sample` also sets `sampling`, to "uniform" or "poisson".
+    Override `sample`. Draw only from `draw.rng`, and keep whatever changes in the state that you
+    return: no checkpoint holds the sampler's attributes, and a run warns when one changes. Make the
+    state of dicts, lists, numbers, text and arrays, since a dataclass comes back from a checkpoint
+    without its methods.
+
+    Attributes:
+      sampling: What a private run's accountant may assume: "uniform", "poisson" or None. A class
+        that overrides `sample` does not inherit it.
+      needs_uniform_weights: Every chosen client must count the same in the mean.
 
     Example:
       >>> class InTurn(fedtrain.Sampler):
@@ -53,14 +70,17 @@ class Sampler:
     """
 
     sampling: ClassVar[str | None] = Sampling.UNIFORM.value
-    needs_uniform_weights: ClassVar[bool] = False  # Every client must count the same.
+    needs_uniform_weights: ClassVar[bool] = False
 
     def sample(self, state: Any, draw: Draw) -> tuple[Any, Sequence[int]]:
-        """Returns the next state, and positions in `draw.clients`. The first state is None."""
+        """Returns the next state, and the positions in `draw.clients` of the chosen clients.
+
+        `state` is None at first. `draw` is a `Draw`.
+        """
         return None, _uniformly(draw, draw.size)
 
     def check_population(self, size: int, clients_per_round: int) -> None:
-        """Refuses numbers of clients that it cannot work with."""
+        """May raise `UsageError` if it cannot draw `clients_per_round` out of `size` clients."""
 
 
 def sampling_of(sampler: Sampler) -> Sampling | None:

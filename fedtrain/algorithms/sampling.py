@@ -18,10 +18,13 @@ def sample_cohort(clients: Sequence[T], size: int, seed: int, round_num: int) ->
     """Returns `size` distinct clients, drawn uniformly, in the order that `clients` has them.
 
     Args:
-      clients: The population. Only those drawn are touched.
+      clients: All clients. Only those that are drawn are touched.
       size: How many to draw.
       seed: The run's seed.
       round_num: The round. The draw depends on this and the seed alone.
+
+    Raises:
+      UsageError: `size` is below 1 or above the number of clients.
 
     Example:
       >>> fedtrain.sample_cohort(range(100), 5, seed=3, round_num=1)

@@ -15,7 +15,10 @@ class RoundSettings:
     """Who takes part in a round, and for how much each counts."""
 
     clients_per_round: int = setting(
-        10, "Clients sampled in each round.", aliases=["train_clients_per_round"], minimum=1
+        10,
+        "Clients sampled in each round. With fewer than 10 clients, the default is all of them.",
+        aliases=["train_clients_per_round"],
+        minimum=1,
     )
     client_dropout_rate: float = setting(
         0.0, "The chance that a sampled client never reports.", minimum=0, maximum=1

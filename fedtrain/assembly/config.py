@@ -58,7 +58,8 @@ class RunSettings:
     )
     exp_name: str | None = setting(
         None,
-        "The run's own folder there. Default: made from --data, --model and --baseline.",
+        "The run's own folder, inside --root_output_dir. Default: made from --data, --model and "
+        "--baseline, as in mnist_cnn.",
         aliases=["experiment_name"],
         on_change=OnChange.FREE,
     )

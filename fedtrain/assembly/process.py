@@ -44,21 +44,27 @@ def create_process(
     workers: int | None = None,
     **settings: Any,
 ) -> FederatedProcess:
-    """Returns a process for `fedtrain.run`. By default it is FedAvg, on this machine's threads.
+    """Builds a federated process for `run`, or for a loop of your own. By default it is FedAvg.
 
     Args:
       model_fn: Returns a new Keras model, compiled with its loss and metrics.
       seed: Decides the initial weights, shuffling, dropout and noise.
-      num_clients: The size of the population. SCAFFOLD and differential privacy need it.
-      workers: Clients trained side by side. By default, the cores this process may use.
-      **settings: The round, optimizer, algorithm, aggregator, backend and engine flags of
-        `fedtrain train`, such as `client_learning_rate=0.05` or `server_adam_beta_2=0.99`. Besides
-        a name, `algorithm`, `aggregator` and `attack` take your class or an instance; an optimizer
-        takes a Keras optimizer, or on the server `fedtrain.optimizers.FLARS(...)`, which then gives
-        the learning rate. Without `backend`, a Keras that is already on JAX decides.
-        With `sampler`, which also takes a `fedtrain.Sampler`, or with `client_profiles`, the
-        process draws its own cohorts: give `next` the list of all clients. The arguments of a
-        class `MyMethod` are keywords too, as `my_method_<argument>`.
+      num_clients: The number of all clients. SCAFFOLD, FedDyn and differential privacy need it.
+      workers: How many clients train side by side. By default, one for each core.
+      **settings: The flags of `fedtrain train` for rounds, optimizers, algorithms, aggregators,
+        attacks, samplers, the backend and the engine, such as `server_adam_beta_2=0.99`. They take
+        objects as in `train`. `client_optimizer` and `server_optimizer` also take a Keras
+        optimizer, and the server `fedtrain.optimizers.FLARS(...)`. That object then gives the
+        learning rate.
+
+    Returns:
+      A process with `initialize()`, `next(state, clients)` and `close()`. `clients` is the round's
+      cohort, as `ArrayClient`s, `(x, y)` pairs or batched `tf.data` datasets. With `sampler` or
+      `client_profiles` the process draws its own cohorts, and takes the same list of all clients in
+      every round.
+
+    Raises:
+      UsageError: A setting is unknown or wrong, or two of them cannot be combined.
 
     Example:
       >>> process = fedtrain.create_process(compiled_model, client_learning_rate=0.05)

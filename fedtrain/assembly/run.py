@@ -46,29 +46,37 @@ def run(
     started_at: float | None = None,
     **checkpoint_flags: Any,
 ) -> Any:
-    """Runs a process to `total_rounds`, from the newest sound checkpoint if there is one.
+    """Runs any process up to `total_rounds`, from the newest sound checkpoint if there is one.
 
-    A round is: cohort, `next`, hooks, row, then the checkpoint if one is due. On SIGTERM, SIGINT,
-    SIGUSR1 or SIGHUP it saves the last finished round and raises SystemExit(128 + its number).
+    Each round gets its clients' data, calls the process's `next` and then the hooks, adds a row to
+    results.csv, and saves a checkpoint if one is due.
 
     Args:
-      process: Has `initialize()`, and `next(state, client_data)` that gives `(state, metrics)`.
-      client_datasets_fn: Gives the client data of a round. Rounds count from 1.
+      process: An object with `initialize()`, which returns a state, and `next(state, client_data)`,
+        which returns `(state, metrics)`. It may come from `create_process` or from TFF.
+      client_datasets_fn: Given a round's number, from 1, returns that round's `client_data`.
       total_rounds: The last round.
       output_dir: The run folder: a path, or an s3:// or gs:// address. None writes nothing.
-      hooks: Called as `hook(server_state, train_metrics, round_num)` for round 0 and after each
-        round. Each returns None, a mapping that joins the row, or `fedtrain.STOP`.
+      hooks: Each is called as `hook(server_state, train_metrics, round_num)`, for round 0 and after
+        each round. It returns None, a dict of further columns, or `fedtrain.STOP`.
       config: Internal. Each setting's value and `OnChange`, saved and then checked on resume.
       assets: Internal. A nest that is saved with every checkpoint.
       environment: Internal. Versions and the like; a resume elsewhere gets a notice.
       views: Internal. Files and displays that follow the run, besides results.csv.
       warm_start: Internal. Changes how a run begins. Not called once it has checkpoints.
       started_at: Internal. The `time.monotonic()` that `max_wall_secs` counts from.
-      **checkpoint_flags: `rounds_per_checkpoint`, `keep_checkpoints` and the other checkpoint
-        flags of the command line, by the same names.
+      **checkpoint_flags: The flags that say when to save and what to keep, such as
+        `rounds_per_checkpoint`, `keep_checkpoints` and `on_corrupt`.
 
     Returns:
-      The last state.
+      The state after the last round.
+
+    Raises:
+      UsageError: An argument is wrong, or the folder holds a run of another process.
+      FedtrainError: A hook raised an error, a save failed, or another job holds the folder.
+      SystemExit: SIGTERM, SIGINT, SIGUSR1 or SIGHUP came, or `max_wall_secs` ran out. The last
+        finished round has been saved. The code is 128 plus the signal's number, and 143 for the
+        time limit.
 
     Example:
       >>> process = fedtrain.create_process(compiled_model)

@@ -16,7 +16,12 @@ from fedtrain.storage.folder import Location, RunFolder, open_folder
 
 
 class SavedRun:
-    """What `fedtrain.load` returns."""
+    """A run as of one checkpoint, which `load` returns.
+
+    Attributes:
+      state: The server's state.
+      settings: A dict of the run's settings, by flag name.
+    """
 
     def __init__(self, folder: RunFolder, saved: Checkpoint, choice: ModelChoice) -> None:
         self._folder, self._saved, self._choice = folder, saved, choice
@@ -31,15 +36,18 @@ class SavedRun:
 
     @functools.cached_property
     def results(self) -> Any:
+        """A pandas DataFrame like results.csv, with the rounds up to the checkpoint."""
         import pandas as pd
 
         return pd.DataFrame(self._saved.rows, columns=table_columns(self._saved.history))
 
     @caller.left_as_found()
     def model(self, model: str | Callable[[], Any] | None = None, client: str | None = None) -> Any:
-        """Returns a new Keras model with the server's weights, or with a client's own.
+        """Returns a new Keras model with the server's weights, or with one client's own.
 
-        `model` is for code that has moved.
+        Args:
+          model: The model function, or its `file.py:function`, if it has moved since training.
+          client: The id of a client, in a run whose clients have models of their own.
         """
         backend = backends.of_loaded_keras()
         choice = dataclasses.replace(self._choice, backend=backend, client=client)
@@ -51,13 +59,16 @@ def load(run: Location, round: int | str = "latest") -> SavedRun:
     """Reads a run, finished or not. It changes nothing, and only `model()` loads a framework.
 
     Args:
-      run: A run's folder or one checkpoint's, on a disk or in a bucket.
-      round: "latest", a round that has a checkpoint, or "best" by the run's `best_metric`. Of the
-        best round's state, only the weights are kept.
+      run: The folder of a run or of one checkpoint, on a disk or in a bucket.
+      round: "latest", a round that has a checkpoint, or "best" by the run's `best_metric`. The
+        state of the best round has the weights alone.
 
     Returns:
-      An object with `state`; `settings`, a dict by flag name; `results`, a DataFrame like
-      results.csv as of the checkpoint; and `model()`, which builds the Keras model.
+      A `SavedRun`.
+
+    Raises:
+      UsageError: There is no such run, or it has not kept that round.
+      FedtrainError: The checkpoint is damaged or cannot be read.
 
     Example:
       >>> _ = fedtrain.train(model="linear", total_rounds=3, exp_name="loaded")

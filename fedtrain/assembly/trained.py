@@ -41,12 +41,13 @@ class ModelChoice:
     round: str = setting(
         "latest", "latest, best (by the run's --best_metric), or a round that has a checkpoint."
     )
-    client: str | None = setting(None, "This client's own model, where clients have one.")
+    client: str | None = setting(None, "Take this client's model, if clients have their own.")
     model: str | None = setting(
         None, "For a model of your own that has moved: its file.py:function or .keras file."
     )
     algorithm: str | None = setting(
-        None, "Likewise for an algorithm of your own that makes clients' models: its file.py:Class."
+        None,
+        "For an algorithm of your own that makes clients' models and has moved: its file.py:Class.",
     )
     backend: str | None = setting(
         None, "The framework that Keras runs on. Default: the run's.", choices=BACKENDS

@@ -20,14 +20,14 @@ class CheckpointSettings:
     """When to save, what to keep, and what to do about damage. `fedtrain.run` takes these too."""
 
     rounds_per_checkpoint: int = _free(
-        25, "Save every this many rounds; 0 leaves it to the clock.", minimum=0
+        25, "Save every this many rounds; with 0, --checkpoint_every_secs alone decides.", minimum=0
     )
     checkpoint_every_secs: float = _free(
         600.0, "Also save once this long has passed since the last save; 0 is never.", minimum=0
     )
     checkpoint_prefix: str = _free(DEFAULT_PREFIX, "A checkpoint's name, before its round.")
     keep_checkpoints: int = _free(
-        5, "How many of the newest checkpoints to keep, besides the first.", minimum=2
+        5, "How many of the newest checkpoints to keep, besides the first. At least 2.", minimum=2
     )
     keep_every: int = _free(
         0,

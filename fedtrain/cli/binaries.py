@@ -30,16 +30,23 @@ _defaults: dict[str, Any] = {}
 @takes_flags(config.OPTIONS)
 @caller.left_as_found()
 def train(*, flagfile: str | os.PathLike[str] | None = None, **settings: Any) -> ServerState:
-    """Does what `fedtrain train` does, resuming included, and returns the last state.
+    """Does what `fedtrain train` does, resuming included.
 
     Args:
       flagfile: A file of flags, such as a run's config.flags. Keywords override it.
-      **settings: The flags, by name. Besides text, `model` takes a function that builds a Keras
-        model; `algorithm` a subclass of `fedtrain.FedAvg` or an instance, and `sampler` likewise of
-        `fedtrain.Sampler`, where a class `MyMethod` adds the keywords `my_method_<argument>`;
-        `hooks` a list of hooks;
-        and `data` and `test_data` whatever `fedtrain.federated_data` does, such as a DataFrame or
-        arrays. Without `backend`, a Keras that is already on JAX decides.
+      **settings: Any flags of `fedtrain train`, by name. Some also take an object. `model` takes a
+        function that builds a Keras model, and `hooks` a list of hooks. `data` and `test_data` take
+        what `federated_data` does. `algorithm`, `sampler`, `aggregator` and `attack` take your
+        class or an instance of it, and a class `MyMethod` adds the keywords `my_method_<argument>`.
+        Without `backend`, the run uses JAX if Keras has already been imported on JAX.
+
+    Returns:
+      The `ServerState` after the last round.
+
+    Raises:
+      UsageError: A setting is wrong, or the run folder holds a run with other settings.
+      FedtrainError: The run failed for another reason, such as a full disk or a hook's error.
+      SystemExit: A signal or `max_wall_secs` ended the job, as for `run`.
 
     Example:
       >>> state = fedtrain.train(data="digits", model="linear", total_rounds=3, exp_name="first")
@@ -84,7 +91,10 @@ def define_flags(**defaults: Any) -> None:
     """Defines the flags of `fedtrain train` as absl flags. Call it before `absl.app.run`.
 
     Args:
-      **defaults: The binary's own defaults, by flag name.
+      **defaults: Your program's own defaults, by flag name.
+
+    Raises:
+      UsageError: A name is not that of a flag.
 
     Example:
       >>> from absl import flags
@@ -125,12 +135,18 @@ def _prefixes_of_the_binarys_classes() -> tuple[str, ...]:
 
 @takes_flags(config.OPTIONS)
 def train_from_flags(**settings: Any) -> ServerState:
-    """Like `train`, with the flags that absl has parsed.
-
-    A mistake by the user ends the program as it ends the command: a few lines, and a status.
+    """Calls `train` with the flags that absl has parsed. Call `define_flags` first.
 
     Args:
-      **settings: As for `train`. They override the flags, but `hooks` add to those of --hooks.
+      **settings: As for `train`. They override the flags, except that `hooks` are added to those
+        of `--hooks`.
+
+    Returns:
+      The `ServerState` after the last round.
+
+    Raises:
+      SystemExit: The run failed or was interrupted. As with the command, the cause has been
+        printed in a few lines, and the code is the command's exit status.
 
     Example:
       >>> from absl import flags

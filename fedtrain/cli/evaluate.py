@@ -37,7 +37,8 @@ class EvaluateSettings:
     data: str | None = setting(None, "Another way to give DATA.", aliases=["test_data"])
     split: str | None = setting(
         None,
-        "The part of the run's own data to score; DATA is then where it is now. Default: test.",
+        "The part of the run's own data to score. With this flag, DATA says where that data has "
+        "moved to. Default: test.",
         choices=("test", "validation", "train"),
     )
     per_client: bool = setting(False, "Print each client's scores instead, as CSV.")

@@ -12,7 +12,7 @@ from fedtrain.storage.folder import open_folder, split_location
 
 USAGE = """fedtrain export RUN [--round=latest|best|N] [--client=ID] [--flag=value ...]
 
-Writes the model, and as JSON how to encode its inputs and read its outputs.
+Writes the model, with a JSON file that says how to encode its inputs and read its outputs.
 Prints the model's path."""
 
 

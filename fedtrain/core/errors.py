@@ -2,11 +2,16 @@
 
 
 class FedtrainError(Exception):
-    """A failure whose message gives the cause and the fix. The command exits with 1."""
+    """The base of fedtrain's errors. Its message gives the cause and the fix.
+
+    A command prints the message and exits with 1.
+    """
 
 
 class UsageError(FedtrainError, ValueError):
-    """A wrong flag, path, shape or label. The command exits with 2.
+    """A mistake such as a wrong flag, path, shape or label. It is also a `ValueError`.
+
+    A command prints the message and exits with 2.
 
     Example:
       >>> try:

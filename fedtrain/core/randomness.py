@@ -13,8 +13,8 @@ def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: 
 
     Args:
       seed: The run's seed.
-      round_num: The round, or 0 for what is drawn once.
-      client_id: The client, or nothing for what the server draws.
+      round_num: The round, or 0 for something that is drawn once in a run.
+      client_id: The client's id. Leave it out for what the server draws.
       purpose: Any text that tells this draw from the others of that round and client.
 
     Example:
@@ -29,7 +29,7 @@ def derive_seed(seed: int, round_num: int = 0, client_id: object = "", purpose: 
 def derive_rng(
     seed: int, round_num: int = 0, client_id: object = "", purpose: str = ""
 ) -> np.random.Generator:
-    """Returns a NumPy generator seeded by `derive_seed`, which describes the arguments.
+    """Returns a NumPy generator seeded with `derive_seed(seed, round_num, client_id, purpose)`.
 
     Example:
       >>> fedtrain.derive_rng(0, 1, "0", "shuffle").permutation(8).tolist()

@@ -10,13 +10,18 @@ Arrays = list[Any]
 
 
 class ModelWeights(NamedTuple):
-    """A model's weights by name, in the order of Keras's `trainable_weights` and its sibling."""
+    """A model's weights, as in `ServerState.model`.
+
+    Attributes:
+      trainable: NumPy arrays by name, in the order of Keras's `trainable_weights`.
+      non_trainable: The same for frozen weights and moving statistics.
+    """
 
     trainable: dict[str, np.ndarray]
     non_trainable: dict[str, np.ndarray]
 
     def assign_weights_to(self, model: Any) -> None:
-        """Copies these weights into a Keras model of the same architecture."""
+        """Copies these weights into `model`, a Keras model of the same architecture."""
         for variables, values in (
             (model.trainable_weights, self.trainable),
             (model.non_trainable_weights, self.non_trainable),
@@ -27,7 +32,18 @@ class ModelWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ServerState:
-    """What a process's `initialize` and `next` return. Its arrays are never changed in place.
+    """Everything that later rounds depend on. Its arrays must never be changed in place.
+
+    Attributes:
+      model: The server's `ModelWeights`.
+      optimizer_state: The state of the server's optimizer, such as its momentum.
+      algorithm_state: A dict with the algorithm's state under `server`, and the clients' states by
+        id under `clients`. A sampler, a clock and an attack keep theirs here too.
+      aggregator_state: Each aggregator's state by its name, such as an adaptive bound or the
+        privacy spent.
+      seed: The run's seed.
+      round_num: The number of rounds that have finished.
+      non_finite_rounds: How many rounds in a row, up to this one, gave NaN or infinity.
 
     Example:
       >>> state = fedtrain.train(model="linear", total_rounds=2)
@@ -43,4 +59,4 @@ class ServerState:
     aggregator_state: Any = None
     seed: int = 0
     round_num: int = 0
-    non_finite_rounds: int = 0  # In a row, up to this one.
+    non_finite_rounds: int = 0

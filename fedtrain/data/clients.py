@@ -29,12 +29,12 @@ class Client(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ArrayClient:
-    """A client whose examples are in memory.
+    """A client whose examples are in memory. They reach the model as they are.
 
     Attributes:
       id: Its name, from which its shuffling and dropout are derived.
       x: The inputs: an array with a row for each example, or a dict or tuple of such arrays.
-      y: The labels, likewise.
+      y: The labels, in any of the same forms.
       sample_weight: How much each example counts in the loss, as in Keras's `fit`.
 
     Example:
@@ -50,9 +50,11 @@ class ArrayClient:
 
     @property
     def num_examples(self) -> int:
+        """The number of rows in `y`."""
         return count_rows(self.y)
 
     def load(self, rng: np.random.Generator | None = None) -> Examples:
+        """Returns `(x, y)`, or `(x, y, sample_weight)`. Only clients that augment use `rng`."""
         weights = () if self.sample_weight is None else (self.sample_weight,)
         return self.x, self.y, *weights
 
@@ -125,14 +127,25 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class FederatedData:
-    """A data set split among clients. The sequences may make their clients on demand."""
+    """A data set split among clients, which `federated_data` returns.
+
+    Attributes:
+      train: The training clients. Each has `id`, `num_examples` and `load()`, as an `ArrayClient`
+        does. The sequence may make its clients on demand.
+      validation: The validation clients, which may be none.
+      test: The test clients, which may be none.
+      task: What a model must look like to fit the data: its `kind`, `input_shape`, `num_outputs`,
+        `class_names` and, for columns of ids, `vocabulary_sizes`.
+      assets: The fitted encoders: vocabularies, label names and scalers.
+      fingerprint: A digest of the data's content, which does not depend on its path.
+    """
 
     train: Sequence[Client]
     validation: Sequence[Client]
     test: Sequence[Client]
     task: Task
-    assets: Mapping[str, Any]  # Vocabulary, label names, scalers: saved in each checkpoint.
-    fingerprint: str  # Of the content, not of the path.
+    assets: Mapping[str, Any]
+    fingerprint: str
 
 
 def map_examples(function: Callable[..., Any], *examples: Any) -> Any:

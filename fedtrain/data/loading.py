@@ -69,17 +69,27 @@ def federated_data(
     assets: Mapping[str, Any] | None = None,
     **flags: Any,
 ) -> FederatedData:
-    """Returns `data` as `train`, `validation` and `test` clients, as `fedtrain train` would.
+    """Reads data, splits it among clients and encodes it, as `fedtrain train` does.
+
+    It sees no model of yours, so it guesses the task from the labels.
 
     Args:
-      data: A name or path, as for --data; a DataFrame; arrays `(x, y)` or `(x, y, client)`; a
-        `tf.data.Dataset`; a dict from client id to any of the last three, or a list of them or of
-        `ArrayClient`s; or a TensorFlow Federated `ClientData`, whose clients are read on
-        demand. Within one client's data or a `tf.data.Dataset`, a third array holds sample weights.
-      test_data: Likewise. Without it, a fifth of each client is held out.
+      data: A name or a path, as for `--data`, or data in memory: a DataFrame; arrays `(x, y)` or
+        `(x, y, client)`; a dict of arrays named as in an .npz file; a `tf.data.Dataset`; a dict
+        from client id to one client's data, or a list of clients' data or of `ArrayClient`s; or a
+        TensorFlow Federated `ClientData`. Within one client's data or a `tf.data.Dataset`, a third
+        array holds sample weights.
+      test_data: Test data in any of those forms. If there is none, a fifth of each client's
+        examples is held out.
       model: A built-in model's name, which chooses the default preprocessing.
-      assets: Those of earlier data, to encode this in the same way.
+      assets: The `assets` of earlier data, to encode this data in the same way.
       **flags: Any data flag, such as `label_column="outcome"` or `drop_columns=["id"]`.
+
+    Returns:
+      A `FederatedData`.
+
+    Raises:
+      UsageError: The data is missing or damaged, or a flag does not fit it.
 
     Example:
       >>> data = fedtrain.federated_data("digits", partition="shards", num_clients=20)

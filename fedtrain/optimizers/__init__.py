@@ -1,4 +1,4 @@
-"""Update rules for any array library, and their rates by round. Only `FLARS` is public."""
+"""Optimizers for any array library, and their rates by round. Only `FLARS` is public."""
 
 from fedtrain.optimizers.flars import FLARS
 

@@ -24,6 +24,15 @@ class FLARS(Optimizer):
         a = momentum * a - learning_rate * min(ratio, max_ratio) * G
         w = w + a
 
+    Attributes:
+      learning_rate: The server's rate.
+      momentum: From 0 to 1.
+      eeta: The trust coefficient.
+      epsilon: It keeps the ratio's divisor away from 0.
+      nesterov: Whether to step by Nesterov's rule.
+      max_ratio: The cap on each tensor's ratio. The flag `--max_ratio` has another default, 0.1.
+      name: It is accepted as by a Keras optimizer, and has no effect on training.
+
     Example:
       >>> flars = fedtrain.optimizers.FLARS(learning_rate=2.0, momentum=0.5)
       >>> process = fedtrain.create_process(compiled_model, server_optimizer=flars)
@@ -51,6 +60,7 @@ class FLARS(Optimizer):
                 raise UsageError(f"FLARS needs {name} to be 0 or more, not {getattr(self, name)}.")
 
     def initialize(self, weights: Arrays) -> dict[str, Arrays]:
+        """Returns the first state: an accumulator of zeros for each of `weights`."""
         return {"accumulator": [np.zeros_like(weight) for weight in weights]}
 
     def next(
@@ -61,7 +71,10 @@ class FLARS(Optimizer):
         learning_rate: float,
         gradient_norms: np.ndarray | None = None,
     ) -> tuple[dict[str, Arrays], Arrays]:
-        """Takes one step. Without `gradient_norms` it uses those of `gradients`, as LARS does."""
+        """Returns the next `state` and `weights`, after a step on `gradients` at `learning_rate`.
+
+        Without `gradient_norms` it uses the norms of `gradients`, as LARS does.
+        """
         if gradient_norms is None:
             gradient_norms = np.array([l2_norm([gradient]) for gradient in gradients])
         # A NaN norm fails every comparison, and would pass for the fallback ratio of 1.

@@ -106,7 +106,10 @@ class ClientOptimizerSettings(OptimizerSettings):
         on_change=OnChange.NEEDS_NEW_RUN,
     )
     learning_rate: float | None = setting(
-        None, "Default: 0.1 for sgd and adagrad, otherwise 0.001.", minimum=0, finite=True
+        None,
+        "The rate of local steps. Default: 0.1 for sgd and adagrad, otherwise 0.001.",
+        minimum=0,
+        finite=True,
     )
 
 
@@ -124,12 +127,13 @@ class ServerOptimizerSettings(OptimizerSettings):
     )
     learning_rate: float | None = setting(
         None,
-        "Default: 1 for sgd (0.1 under fedsgd) and flars, 0.1 for adagrad, otherwise 0.01.",
+        "The rate of the server's step. Default: 1 for sgd (0.1 under fedsgd) and flars, 0.1 for "
+        "adagrad, otherwise 0.01.",
         minimum=0,
         finite=True,
     )
     momentum: float | None = setting(
-        None, "For sgd (default 0) and flars (default 0.9).", minimum=0, maximum=1
+        None, "The momentum of sgd (default 0) or flars (default 0.9).", minimum=0, maximum=1
     )
     max_ratio: float = setting(
         0.1,

@@ -21,7 +21,9 @@ from fedtrain.core.state import Arrays
 
 
 class Stage:
-    """Changes each client's update on its own, where the client ran.
+    """The base class of aggregators that change each update by itself, where its client ran.
+
+    A personal weight is not sent, so an update has an empty array in its place.
 
     Example:
       >>> class Signs(fedtrain.Stage):
@@ -32,34 +34,52 @@ class Stage:
     """
 
     def initial_client_state(self, weights: Arrays) -> Any:
-        """Returns the `client_state` of a client that the stage has kept none for."""
+        """Returns the state of a client that has none yet, given the server's `weights`."""
         return None
 
     def transform(self, client: Sender, delta: Arrays, client_state: Any) -> tuple[Arrays, Any]:
-        """Returns the update to pass on, and the state to keep for this client, or None.
+        """Changes one client's update. A subclass must define it.
 
-        `client` has `id`, `weight` (in the mean), `round_num` and `rng(purpose)`.
+        Args:
+          client: It has `id`, `weight` (in the mean), `round_num` and `rng(purpose)`.
+          delta: The client's update, as the earlier stages left it.
+          client_state: What this stage last kept for the client, or else `initial_client_state`'s.
+
+        Returns:
+          The update to pass on, and the state to save for this client or None.
         """
         raise NotImplementedError(f"{type(self).__name__} must have a method `transform`.")
 
     def encoded_bytes(self, weights: Arrays) -> int:
-        """Returns the size on the wire of an update to these weights, for `bytes_up`."""
+        """Returns the size on the wire of an update to `weights`, for the column `bytes_up`."""
         return sum(weight.nbytes for weight in weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class Received:
-    """The updates of the clients that finished a round, as the stages left them."""
+    """The `updates` that a `Combiner` is given: those of the clients that finished the round.
+
+    Attributes:
+      ids: The clients' ids.
+      deltas: Their updates in the same order, as the stages left them.
+      weights: An array of how much each client would count in the mean.
+      round_num: The round, from 1.
+      rng: A NumPy generator for this combiner in this round.
+    """
 
     ids: list[str]
     deltas: list[Arrays]
-    weights: np.ndarray  # How much each client would count in the mean.
+    weights: np.ndarray
     round_num: int
-    rng: np.random.Generator  # For this combiner in this round.
+    rng: np.random.Generator
 
 
 class Combiner:
-    """Turns a round's updates into one, on the server, with NumPy.
+    """The base class of aggregators that turn a round's updates into one, on the server.
+
+    Attributes:
+      needs_uniform_weights: Every client must count the same.
+      is_defence: If True, algorithms whose `extras` would bypass the combiner are refused.
 
     Example:
       >>> class Largest(fedtrain.Combiner):
@@ -69,15 +89,18 @@ class Combiner:
       2
     """
 
-    needs_uniform_weights: ClassVar[bool] = False  # Every client must count the same.
-    is_defence: ClassVar[bool] = False  # Then algorithms that send extras past it are refused.
+    needs_uniform_weights: ClassVar[bool] = False
+    is_defence: ClassVar[bool] = False
 
     def initialize(self, weights: Arrays) -> Any:
-        """Returns the combiner's first state. States are saved, and stay on the server."""
+        """Returns the first state, given the server's `weights`. It is saved, and is never sent."""
         return None
 
     def combine(self, state: Any, updates: Received) -> tuple[Any, Arrays]:
-        """Returns the next state and the one update. It is not called if no client finished."""
+        """Returns the next `state` and the one update, as NumPy arrays. A subclass must define it.
+
+        `updates` is a `Received`. The method is not called if no client finished.
+        """
         raise NotImplementedError(f"{type(self).__name__} must have a method `combine`.")
 
 

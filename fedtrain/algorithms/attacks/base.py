@@ -10,19 +10,34 @@ from fedtrain.core.state import Arrays
 
 @dataclasses.dataclass(frozen=True)
 class Knowledge:
-    """What a round's attackers know: every update, before the aggregator has seen any."""
+    """What `Attack.forge` is given: every update of the round, before the aggregator sees any.
 
-    ids: list[str]  # The attackers that finished. There is at least one.
-    own: list[Arrays]  # What each of them would send.
-    honest: list[Arrays]  # What the others send. There may be none.
-    share: float  # The attackers' joint share of the weight in the mean.
+    Attributes:
+      ids: The attackers that finished. There is at least one.
+      own: The update that each of them would send if it did not forge.
+      honest: The other clients' updates. There may be none.
+      share: The attackers' joint share of the weight in the mean.
+      server_learning_rate: The server's rate in this round.
+      round_num: The round, from 1.
+      rng: A NumPy generator for this round's attack.
+    """
+
+    ids: list[str]
+    own: list[Arrays]
+    honest: list[Arrays]
+    share: float
     server_learning_rate: float
     round_num: int
-    rng: np.random.Generator  # For this round.
+    rng: np.random.Generator
 
 
 class Attack:
-    """Override `poison`, `forge` or both. They get NumPy arrays, and change none in place.
+    """The base class of attacks. Override `poison`, `forge` or both.
+
+    They are given NumPy arrays, and must change none in place.
+
+    Attributes:
+      needs_classes: If True, data whose labels are not classes is refused before round 1.
 
     Example:
       >>> class FreeRiders(fedtrain.Attack):
@@ -32,21 +47,35 @@ class Attack:
       2
     """
 
-    needs_classes: ClassVar[bool] = False  # Then data without them is refused before round 1.
+    needs_classes: ClassVar[bool] = False
 
     def poison(
         self, x: Any, y: Any, num_classes: int | None, rng: np.random.Generator
     ) -> tuple[Any, Any]:
-        """Returns the examples that an attacker trains on in a round, in the same shapes."""
+        """Returns the `(x, y)` that an attacker trains on in this round, in the same shapes.
+
+        Args:
+          x: The attacker's own inputs.
+          y: Their labels.
+          num_classes: The number of the model's classes, or None if it does not have one output.
+          rng: A NumPy generator for this attacker and round.
+        """
         return x, y
 
     def forge(self, state: Any, knowledge: Knowledge) -> tuple[Any, list[Arrays]]:
-        """Returns the next state, which is saved and is None at first, and what each one sends."""
+        """Returns the attack's next state, and an update for each of `knowledge.ids`.
+
+        `state` is saved, and is None at first. `knowledge` is a `Knowledge`.
+        """
         return state, knowledge.own
 
     def trigger(self, x: Any) -> tuple[Any, int] | None:
-        """For a backdoor: returns test inputs with its trigger, and the class they should get."""
+        """Returns the test inputs `x` with a backdoor's trigger, and the class they should get.
+
+        An attack that overrides it gets the column `eval/backdoor_success_rate`.
+        """
         return None
 
     def overrides(self, method: str) -> bool:
+        """Whether this attack has its own version of the method that `method` names."""
         return getattr(type(self), method) is not getattr(Attack, method)
