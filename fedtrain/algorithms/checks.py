@@ -44,7 +44,7 @@ def _shape_of(array: Any) -> Any:
 
 
 def as_names(given: Any, source: str) -> list[str]:
-    """One name stands for itself, and not for its letters."""
+    """Returns the names that a user's method gave as a list. A single name is allowed too."""
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
     names = [*given] if is_several else [given]
     if wrong := [name for name in names if not isinstance(name, str)]:
@@ -53,7 +53,7 @@ def as_names(given: Any, source: str) -> list[str]:
 
 
 def check_extras(extras: Any, source: str) -> None:
-    """They become the inputs of a compiled step."""
+    """Refuses extras that are not arrays or numbers, since they are inputs of a compiled step."""
     if isinstance(extras, numbers.Number) or hasattr(extras, "dtype"):
         return
     if (items := children(extras)) is None:
@@ -66,7 +66,10 @@ def check_extras(extras: Any, source: str) -> None:
 
 
 def pair(returned: Any, source: str, expected: str) -> tuple[Any, Any]:
-    """A list is refused, since the update of a model with two weights would pass for a pair."""
+    """Checks that a user's method returned a tuple of two.
+
+    A list is refused, since the update of a model with two weights would pass for a pair.
+    """
     if not isinstance(returned, tuple) or len(returned) != 2:
         raise UsageError(f"{source} returned {_kind_of(returned)}. Return the pair {expected}.")
     return returned

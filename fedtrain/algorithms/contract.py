@@ -262,6 +262,6 @@ def _marked(function: _Method, mark: str) -> _Method:
 
 
 def _identity(function: Any) -> Any:
-    """`functools.wraps` copies a function's attributes onto other code, but never its own code."""
+    """Tells a function from its wrappers, onto which `functools.wraps` also copies the mark."""
     code = getattr(function, "__code__", None)
     return (code.co_qualname, code.co_firstlineno) if code else "not a function"

@@ -8,7 +8,7 @@ from fedtrain.core.errors import UsageError
 
 
 def num_classes_of(outputs: Any) -> int | None:
-    """Goes by a model's outputs, of which a single column stands for no or yes."""
+    """Returns the number of classes of a model's outputs. A single column stands for two."""
     shape = getattr(outputs, "shape", None)
     return None if shape is None else max(shape[-1] if len(shape) > 1 else 1, 2)
 

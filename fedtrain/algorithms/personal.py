@@ -91,7 +91,7 @@ class Split:
 
 
 def may_give_own_models(algorithm: FedAvg, pattern: str | None) -> bool:
-    """Tells without a model."""
+    """Whether clients may have models of their own, as far as can be told without the model."""
     methods = ("personal_weights", "personal_names")
     return bool(pattern) or any(_overrides(algorithm, method) for method in methods)
 

@@ -76,7 +76,8 @@ class Population:
     def earliest_start(self, time: float) -> float:
         """Returns the first moment from `time` on at which a client with examples is available.
 
-        Empty clients may take no time, so rounds of those alone would hold the clock for ever.
+        An empty client's turn may take no time, so rounds of those alone would never move the
+        clock.
         """
         while self._hours is not None and not self._sizes[self.available(time)].any():
             time = self.next_opening(time)

@@ -163,11 +163,11 @@ class FederatedProcess:
             aggregator_state=method.aggregator.for_clients(state.aggregator_state),
             keeps_each=keeps_each,
             split=self._split,
-            poisoners=attackers if attackers and attackers.attack.overrides("poison") else None,
+            poisoners=attackers if attackers and attackers.overrides("poison") else None,
         )
         states = kept_by(state, (client.id for client in clients))
         with user_code.blaming_a_file(method.algorithm_flag):
-            if not (attackers and attackers.attack.overrides("forge")):
+            if not (attackers and attackers.overrides("forge")):
                 return state, self.engine.run_clients(work, clients, states)
             whole = self.engine.run_clients(forging.without_stages(work), clients, states).on_host()
         # A resumed run may have changed its attack, which must not get another's state.

@@ -14,7 +14,7 @@ from fedtrain.data.clients import Client
 
 
 def bytes_down(state: ServerState, algorithm: FedAvg, moving: Collection[int]) -> int:
-    """Clients are taken to have the frozen weights, which are the others that are not `moving`."""
+    """Returns the bytes sent to one client. Non-trainable weights count only if `moving`."""
     others = enumerate(state.model.non_trainable.items())
     model = state.model._replace(non_trainable=dict(item for i, item in others if i in moving))
     own_state = state.algorithm_state["server"] if algorithm.sends_state else None
@@ -22,7 +22,7 @@ def bytes_down(state: ServerState, algorithm: FedAvg, moving: Collection[int]) -
 
 
 def moving_among(state: ServerState, engine: Engine, clients: Sequence[Client]) -> Collection[int]:
-    """It takes an example to tell. Clients that have none need no statistics."""
+    """Returns the positions of the moving statistics, which takes a client with an example."""
     if not state.model.non_trainable:
         return ()
     sample = next((client for client in clients if client.num_examples), None)

@@ -64,7 +64,7 @@ class ClientWork:
         return self.algorithm.initial_client_state(on_host([*self.weights.trainable.values()]))
 
     def stage_states(self, kept: Kept) -> States:
-        """A resumed run may have other stages than a client last met."""
+        """Returns a client's state for each stage. A stage that a resume added starts afresh."""
         saved = kept.get(STAGES, {})
         names = [link.name for link in self.aggregator.stages if link.name in saved]
         return {**self._initial_stage_states, **{name: saved[name] for name in names}}

@@ -49,7 +49,7 @@ def check_settings(
     return changes
 
 
-def check_layout(
+def _check_layout(
     saved: Checkpoint, wanted: Mapping[str, str], under: str = "", changes: Sequence[str] = ()
 ) -> None:
     """Raises unless the checkpoint's process began with a state laid out like `wanted`."""
@@ -76,7 +76,7 @@ def continue_from(
     changes = by_kind[OnChange.NEEDS_CONSENT] + by_kind[OnChange.ANNOUNCED]
     # A momentum or an aggregator that the user has chosen to change may need other state.
     only_model = bool(by_kind[OnChange.NEEDS_CONSENT]) and isinstance(fresh.state, ServerState)
-    check_layout(saved, fresh.initial_layout or {}, "model/" if only_model else "", changes)
+    _check_layout(saved, fresh.initial_layout or {}, "model/" if only_model else "", changes)
     if fresh.total_rounds is not None and saved.round_num > fresh.total_rounds:
         raise IncompatibleCheckpointError(
             f"{saved.path} is already past --total_rounds={fresh.total_rounds}. Ask for "
@@ -119,7 +119,10 @@ def continue_from(
 
 
 def _id_of_an_older_run(saved: Checkpoint) -> str:
-    """It must come out the same until it has been saved. The first rows' clocks make it unique."""
+    """Makes an id for a run saved without one. The first rows' times make it unique.
+
+    It is derived and not random, so that every job gets the same id until one has saved it.
+    """
     place = [saved.config.get(name) for name in ("root_output_dir", "exp_name")]
     return manifest.digest(ascii([place, *itertools.islice(saved.history, 2)]).encode())
 

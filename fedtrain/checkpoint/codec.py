@@ -127,7 +127,7 @@ class Encoder:
 
 class _Fingerprinter(Encoder):
     def _clients(self, states: ClientStates, path: str) -> Any:
-        """What has been stored cannot change."""
+        """Encodes only the recent states, since those that are on the disk cannot change."""
         return [id(states), self.encode({i: states[i] for i in states.recent}, path)]
 
 

@@ -17,7 +17,7 @@ _REQUEST_BYTES = 16 * 2**20
 
 
 def new_name(kind: str) -> str:
-    """A name is made when a file is written and kept when it is shared, so it tells who shares."""
+    """Returns a random name. A shared file keeps it, so equal names show who shares a file."""
     return f"{kind}-{secrets.token_hex(8)}.safetensors"
 
 

@@ -21,7 +21,7 @@ from fedtrain.core.errors import FedtrainError, StorageError
 
 # Given the path and the round of another program's checkpoint, reads it, or returns None if the
 # format is unknown.
-ForeignReader = Callable[[str, int], Checkpoint | None]
+_ForeignReader = Callable[[str, int], Checkpoint | None]
 
 _logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Damage:
 
 
 def find_newest_sound(
-    store: CheckpointStore, read_foreign: ForeignReader | None = None, needs: Needs = EVERYTHING
+    store: CheckpointStore, read_foreign: _ForeignReader | None = None, needs: Needs = EVERYTHING
 ) -> tuple[Checkpoint | None, list[Damage]]:
     """Walks down from the newest checkpoint. Returns the first sound one and those above it."""
     damaged: list[Damage] = []
@@ -61,7 +61,7 @@ def recover(
     store: CheckpointStore,
     settings: CheckpointSettings,
     accept: Callable[[Checkpoint], Checkpoint],
-    read_foreign: ForeignReader | None = None,
+    read_foreign: _ForeignReader | None = None,
     check: Callable[[Checkpoint | None], None] = lambda saved: None,
     needs: Needs = EVERYTHING,
 ) -> Checkpoint | None:

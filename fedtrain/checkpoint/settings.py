@@ -8,7 +8,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange, setting
 
 DEFAULT_PREFIX = "ckpt_"
-WARM_START_PARTS = ("optimizer", "schedule", "metrics")
+_WARM_START_PARTS = ("optimizer", "schedule", "metrics")
 
 
 def _free(default: Any, help: str, **options: Any) -> Any:
@@ -87,9 +87,9 @@ class WarmStartSettings:
 
     def __post_init__(self) -> None:
         for part in self.init_keep:
-            if part not in WARM_START_PARTS:
+            if part not in _WARM_START_PARTS:
                 raise UsageError(
-                    f"--init_keep takes any of {', '.join(WARM_START_PARTS)}, not {part!r}."
+                    f"--init_keep takes any of {', '.join(_WARM_START_PARTS)}, not {part!r}."
                 )
         for rule in self.init_rename:
             pattern, equals, replacement = rule.rpartition("=")

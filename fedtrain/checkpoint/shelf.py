@@ -167,7 +167,7 @@ def size_of(value: Any, on_devices: bool = True) -> int:
 
 
 def _is_large(states: Any) -> bool:
-    """Judges by the newest client, so that a round does not look at all of them."""
+    """Whether states are worth keeping on the disk, estimated from the newest client's size."""
     if type(states) is not dict or not states:
         return False
     size = len(states) * size_of(next(reversed(states.values())))

@@ -181,7 +181,7 @@ class Snapshot:
 
 
 def _frozen_among(arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Returns the model's large frozen weights, and which other arrays only show one of them."""
+    """Returns the model's large frozen weights, and the other arrays that are views of them."""
     frozen = {
         name: array
         for name, array in arrays.items()

@@ -118,7 +118,10 @@ def define_flags(**defaults: Any) -> None:
 
 
 def _prefixes_of_the_binarys_classes() -> tuple[str, ...]:
-    """absl parses before `train_from_flags` is given a class, so any of these may be the one."""
+    """Returns the flag prefixes of every class that the binary defines.
+
+    absl parses the flags before `train_from_flags` is told which of those classes is used.
+    """
     classes = [base for bases in OWN_CLASSES.values() for base in bases]
     for cls in classes:
         classes += cls.__subclasses__()

@@ -155,7 +155,7 @@ def _claim(files: OwnFiles, cells: Sequence["Cell"], with_table_and_logs: bool) 
 
 
 def _every_grid(argv: list[str]) -> list[str]:
-    """absl keeps only the last of a repeated flag."""
+    """Returns the value of each --grid, since absl keeps only the last of a repeated flag."""
     words = iter(absl_flags.FlagValues().read_flags_from_files(argv, force_gnu=True))
     parts = (word.lstrip("-").partition("=") for word in words if word.startswith("-"))
     return [value if equals else next(words) for name, equals, value in parts if name == "grid"]
@@ -242,7 +242,7 @@ def _run_all(
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """It would walk the results of thousands of cells again and again, and free nothing."""
+    """Pauses the collector, which would scan thousands of cells' results and free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -45,7 +45,7 @@ def _arguments(instance: Any, every_attribute: bool, depth: int) -> dict[str, An
 
 
 def plain(value: Any) -> Any:
-    """Returns a number, a text, None or a list of those. What has no such form is its class."""
+    """Returns a number, a text, None or a list of those. Any other value gives its class's name."""
     found = _plain(value, _MAX_DEPTH)
     return type(value).__name__ if found is _UNKNOWN else found
 

@@ -38,7 +38,7 @@ def scalar(value: Any) -> Any:
 
 
 def read_only(array: Any) -> Any:
-    """For users' code: a change in place would reach others, and would not survive a resume."""
+    """Returns a view that users' code cannot change, since others may hold the same array."""
     if not isinstance(array, np.ndarray):
         return array
     view = array.view()
@@ -47,7 +47,7 @@ def read_only(array: Any) -> Any:
 
 
 def writable_copy(nest: Any) -> Any:
-    """For a state that is the user's own to change, but whose arrays others may hold too."""
+    """Copies a nest's arrays, so that users' code may change its own state in place."""
     if (items := children(nest)) is None:
         return np.array(nest, subok=True) if isinstance(nest, np.ndarray) else nest
     return rebuild(nest, {key: writable_copy(item) for key, item in items.items()})
@@ -103,7 +103,7 @@ def weighted_sum(nests: Sequence[Any], factors: Any) -> Any:
 
 
 def _library_of_any(arrays: Arrays) -> Any:
-    """A backend's functions take NumPy arrays too, but not the other way round."""
+    """Returns the backend's library if any array is a backend's, since that takes NumPy's too."""
     return next((library_of(array) for array in arrays if not is_numpy(array)), np)
 
 

@@ -47,5 +47,5 @@ def csv_line(values: Iterable[object]) -> str:
 
 
 def csv_bytes(text: str) -> bytes:
-    """A file's name may hold bytes that are no text. They are spelt out, to keep names apart."""
+    """Encodes as UTF-8. Invalid bytes, as in some file names, are escaped and so stay distinct."""
     return text.encode(errors="backslashreplace")

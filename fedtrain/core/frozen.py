@@ -46,7 +46,7 @@ def all_shared(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def lent(array: Any, borrow: Borrow) -> Any:
-    """Returns what to assign to a variable of a model that only fedtrain has."""
+    """Returns a value to assign to a private model's variable, which shares a large array."""
     array = shared(array)
     return borrow(array) if is_shared(array) else array
 

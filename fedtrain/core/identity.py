@@ -16,7 +16,10 @@ _DEEPEST = 6  # A function may hold itself.
 
 
 def identity_of(instance: Any) -> Any:
-    """A trace holds an object's arguments, and Ray sends a new copy of it for each round."""
+    """Returns a value that is equal for two objects of one class with equal attributes.
+
+    A trace captures an object's attributes, and Ray sends a new copy of the object in each round.
+    """
     try:
         return type(instance), pickle.dumps(vars(instance))
     except (pickle.PicklingError, AttributeError, TypeError):  # It holds a local function, say.

@@ -1,4 +1,4 @@
-"""This machine's cores, processor and GPUs."""
+"""This machine's cores, processor and GPUs, and the environment of child processes."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import itertools
 import os
 import platform
 import subprocess
+from pathlib import Path
 
 _VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 _LIST_GPUS = ("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader")
@@ -31,6 +32,12 @@ def usable_cores() -> int:
 
 def share_of_cores(sharers: int) -> int:
     return max(1, usable_cores() // sharers)
+
+
+def child_environment() -> dict[str, str]:
+    """Returns variables with which a child process imports this very fedtrain, installed or not."""
+    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def processor_name() -> str:

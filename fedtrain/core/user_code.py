@@ -58,7 +58,7 @@ def names_a_file(reference: str) -> bool:
 
 
 def blaming_a_file(flag: str) -> contextlib.AbstractContextManager[None]:
-    """Code that `--flag=file.py:name` names fails in a few lines; that from Python, as it is."""
+    """Like `blaming` if the flag names a file. An error in a Python caller's object stays as is."""
     return blaming(flag) if names_a_file(flag.partition("=")[2]) else contextlib.nullcontext()
 
 

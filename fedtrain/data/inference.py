@@ -64,12 +64,6 @@ def labels_of(assets: Mapping[str, Any]) -> LabelEncoder | None:
     return Preprocessing.from_assets(assets).labels
 
 
-def in_label_units(outputs: np.ndarray, assets: Mapping[str, Any]) -> np.ndarray:
-    """Returns a regression's outputs, or targets, in the units of the label column."""
-    labels = Preprocessing.from_assets(assets).labels
-    return labels.unscaled(outputs) if isinstance(labels, Labels) and labels.is_scaled else outputs
-
-
 def load_clients(
     data: Any, assets: Mapping[str, Any], settings: DataSettings | None = None
 ) -> Sequence[Client]:

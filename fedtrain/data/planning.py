@@ -82,7 +82,7 @@ class Plan:
             return None
         if settings.num_classes not in (None, labels.num_outputs):
             return None
-        if isinstance(labels, Labels) and (settings.label_column or _asks_yes_or_no(settings)):
+        if isinstance(labels, Labels) and (settings.label_column or settings.asks_yes_or_no):
             asked = positive_keys(settings, labels.keys), settings.positive_above
             return labels if asked == (labels.positive, labels.above) else None
         return labels
@@ -209,10 +209,6 @@ def _find_weights(
     if not column and unused and unused not in taken:
         _log.warning("%r is not used as weights, unless --weight_column names it.", unused)
     return column
-
-
-def _asks_yes_or_no(settings: DataSettings) -> bool:
-    return bool(settings.positive_labels) or settings.positive_above is not None
 
 
 def _usual_label(records: Records) -> str | None:

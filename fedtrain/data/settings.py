@@ -247,12 +247,16 @@ class DataSettings:
             raise UsageError(f"--dirichlet_alpha={self.dirichlet_alpha:g} must be above 0.")
         if self.positive_labels and self.positive_above is not None:
             raise UsageError("--positive_labels and --positive_above both define yes. Give one.")
-        is_yes_or_no = self.positive_labels or self.positive_above is not None
-        if is_yes_or_no and self.label_type not in (None, "classification"):
+        if self.asks_yes_or_no and self.label_type not in (None, "classification"):
             raise UsageError(
                 f"A label turned into yes or no cannot have --label_type={self.label_type}. "
                 "Leave that flag out."
             )
+
+    @property
+    def asks_yes_or_no(self) -> bool:
+        """Whether a flag turns the label into yes or no."""
+        return bool(self.positive_labels) or self.positive_above is not None
 
 
 def _check_encoding(name: str) -> None:

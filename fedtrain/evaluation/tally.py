@@ -15,7 +15,7 @@ from fedtrain.data.inference import takes_logits
 from fedtrain.evaluation import metrics
 from fedtrain.models import keras_internals
 
-MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
+_MAX_CLASSES_FOR_AUC = 200  # It needs every example's probabilities in memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Tally:
         self._task, self._model, loss = task, model, model.loss
         self._loss_is_sum = getattr(loss, "reduction", None) == "sum"
         self._from_logits = takes_logits(loss)
-        self._keeps_outputs = task.num_outputs <= MAX_CLASSES_FOR_AUC
+        self._keeps_outputs = task.num_outputs <= _MAX_CLASSES_FOR_AUC
         self._metric_names: list[str] = []
         self._pooled = _Sums()
         self._clients: list[tuple[str, _Sums]] = []

@@ -47,7 +47,7 @@ class Divergence:
             self._warn_of_explosion(losses, max(sizes), limit, round_num)
 
     def _note_first_loss(self, sizes: list[float], metrics: Any, round_num: int) -> None:
-        """The untrained model's score stands in where most clients explode in round 1."""
+        """Records the loss to compare with. Round 0's covers a run that explodes in round 1."""
         known = _size_of(self.results["first_loss"])
         if round_num == 0:
             known = _size_of(metrics.get("eval/loss"))

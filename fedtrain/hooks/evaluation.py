@@ -131,7 +131,7 @@ class Evaluation(Scheduled):
             if not split.personal:  # Else the server's model lacks a part.
                 found = self._evaluator.evaluate(state.model, clients).columns()
                 columns |= {f"global/{name}": value for name, value in found.items()}
-        if self.attackers and self.attackers.attack.overrides("trigger"):
+        if self.attackers and self.attackers.overrides("trigger"):
             groups = self._groups(state, clients)
             rate = backdoor.success_rate(self.attackers, self._evaluator, groups)
             columns |= {} if math.isnan(rate) else {"backdoor_success_rate": rate}

@@ -47,7 +47,7 @@ class Participation:
 
 
 def _shortened(value: float | None) -> float | None:
-    """Every checkpoint holds the table, and further digits would double it for no insight."""
+    """Rounds to six digits. Every checkpoint holds the table, which more digits would double."""
     return None if value is None else float(f"{value:.6g}")
 
 

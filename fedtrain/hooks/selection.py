@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedtrain.core.arrays import read_only
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import did_you_mean
 from fedtrain.core.state import ModelWeights
@@ -55,7 +56,7 @@ class Criterion:
         return None
 
     def improves(self, column: str, value: float, best: Mapping[str, Any], by: float = 0) -> bool:
-        """A record of another column, from before the settings were changed, is no rival."""
+        """Whether `value` beats `best`. A best value of another column, after a resume, loses."""
         if best.get("metric") != column:
             return not math.isnan(value)
         return self.gain(value, best["value"]) > by
@@ -65,7 +66,7 @@ class Criterion:
         return value - over if maximise else over - value
 
     def read_on_schedule(self, metrics: RoundMetrics, every: int) -> tuple[str, float] | None:
-        """The extra evaluation of a last round must not stop a run that may yet be extended."""
+        """Like `read`, but ignores a last round's extra evaluation, which an extension undoes."""
         return None if metrics.round_num % max(every, 1) else self.read(metrics.row)
 
 
@@ -105,7 +106,7 @@ class BestModel:
             _log.warning("%s", message)
 
     def _share_frozen_weights(self, live: Mapping[str, np.ndarray]) -> None:
-        """A checkpoint of format 1 gives back a second copy of them."""
+        """Drops the second copy of the frozen weights that loading a format 1 checkpoint makes."""
         saved = self.results["non_trainable"]
         same = {n: live[n] for n, w in saved.items() if n in live and _is_copy(w, live[n])}
         self.results = {**self.results, "non_trainable": _read_only({**saved, **same})}
@@ -121,11 +122,8 @@ def _is_copy(saved: np.ndarray, live: Any) -> bool:
 
 
 def _read_only(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Marks that the loop need not copy them: a state's arrays are never changed in place."""
-    views = {name: np.asarray(array).view() for name, array in arrays.items()}
-    for view in views.values():
-        view.flags.writeable = False
-    return views
+    """Returns read-only views, which the loop knows that it need not copy."""
+    return {name: read_only(np.asarray(array)) for name, array in arrays.items()}
 
 
 class EarlyStopping:

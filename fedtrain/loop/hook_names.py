@@ -17,7 +17,7 @@ from fedtrain.core.errors import UsageError
 Roster = dict[str, tuple[str, bool]]
 
 
-def base_name(hook: Any) -> str:
+def _base_name(hook: Any) -> str:
     return str(getattr(hook, "name", None) or getattr(hook, "__name__", type(hook).__name__))
 
 
@@ -26,11 +26,11 @@ def check_names(hooks: Sequence[Any]) -> None:
     for hook in hooks:
         if getattr(hook, "name", None) in seen and hasattr(hook, "results"):
             raise UsageError(f"Two hooks are named {hook.name!r}. Give each its own `name`.")
-        seen.add(base_name(hook))
+        seen.add(_base_name(hook))
 
 
 def identify(hook: Any) -> str:
-    """A digest, since an argument may be a password. Our own hooks are one of a kind."""
+    """Returns a digest of a hook's class and arguments. An argument may be a password."""
     is_ours = type(hook).__module__.startswith("fedtrain.")
     described = ascii([type(hook).__name__, {} if is_ours else arguments_of(hook)])
     return xxhash.xxh3_64_hexdigest(described.encode())
@@ -45,10 +45,10 @@ def roster_of_results(names: Iterable[str]) -> Roster:
 
 
 def assign(hooks: Sequence[Any], identities: Sequence[str], before: Roster) -> list[str]:
-    """Returns each hook's name. One that may be another's gets a new name, and so no results."""
+    """Returns each hook's name. A hook that cannot be matched gets a new name, and no results."""
     families: dict[str, dict[int, str]] = {}
     for place, (hook, identity) in enumerate(zip(hooks, identities, strict=True)):
-        families.setdefault(base_name(hook), {})[place] = identity
+        families.setdefault(_base_name(hook), {})[place] = identity
     names: dict[int, str] = {}
     for base, members in families.items():
         earlier = {name: before[name] for name in before if base in (name, _split(name)[0])}
@@ -63,7 +63,7 @@ def assign(hooks: Sequence[Any], identities: Sequence[str], before: Roster) -> l
 
 def _match(members: Mapping[int, str], earlier: Roster) -> dict[int, str]:
     def pair(places: list[int], names: list[str]) -> dict[int, str]:
-        """By order, which means something only if none was added or left out."""
+        """Pairs hooks with saved names by order, but only if there are as many of each."""
         for chosen in ([name for name in names if earlier[name][1]], names):
             if len(chosen) == len(places):
                 return dict(zip(places, chosen, strict=True))

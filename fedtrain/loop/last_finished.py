@@ -22,6 +22,8 @@ _SMALL_STATE_BYTES = 8 * 2**20
 
 
 class _Allowance:
+    """A budget of processor time, which grows with each round. It is true while some is left."""
+
     def __init__(self) -> None:
         self._secs = _FIRST_ALLOWANCE_SECS
 

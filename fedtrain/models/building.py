@@ -54,9 +54,10 @@ def call_seeded(model_fn: Callable[[], Any], seed: int) -> Any:
 
 @contextlib.contextmanager
 def _off_the_gpu() -> Iterator[None]:
-    """On JAX, programs are given their weights, so a model's own would only fill the card.
+    """Builds on the CPU under JAX, whose programs take their weights as arguments.
 
-    Each operation of building would also be compiled for it, which takes seconds in all.
+    The model's own weights would only fill the card, and compiling each step of building for it
+    takes seconds in all.
     """
     import keras
 

@@ -16,6 +16,7 @@ from fedtrain.models.building import has_input_penalty
 from fedtrain.models.embeddings import check_embeddings
 from fedtrain.models.metric_checks import check_metrics
 from fedtrain.models.objectives import ops
+from fedtrain.models.padding import has_stock_compute_loss
 
 _PROBE_SIZE = 7  # Unlike any likely number of classes, so that nothing broadcasts by accident.
 _MOST_INPUTS = 2**20  # Of one example. Larger ones are probed two at a time, to spare the memory.
@@ -45,7 +46,7 @@ def fit_to_task(model: Any, task: Task, label: str, loss: str = "own_or_guessed"
         outputs = keras_internals.call(model, x, training=False)
     if not model.trainable_weights:
         raise UsageError(f"{label} has no trainable weights. Unfreeze at least one layer.")
-    has_compute_loss = type(model).compute_loss is not keras.Model.compute_loss
+    has_compute_loss = not has_stock_compute_loss(model)
     if has_compute_loss and not keras_internals.is_compiled(model):
         model.compile(optimizer="sgd")
     # Where the task's own loss fits, the terms of `add_loss` are added to it.

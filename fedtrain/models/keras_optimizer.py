@@ -144,7 +144,7 @@ def _stand_in(weight: Any, path: str) -> Any:
 
 
 def _as_saved(optimizer: Any, state: list[Any]) -> list[np.ndarray]:
-    """JAX counts steps in 32 bits. With TensorFlow's 64, a checkpoint fits either backend."""
+    """Returns the state as NumPy arrays, with the step count in 64 bits on either backend."""
     return [
         np.array(value, np.int64 if variable is optimizer.iterations else None)
         for variable, value in zip(optimizer.variables, state, strict=True)

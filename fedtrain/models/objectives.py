@@ -57,7 +57,7 @@ def _token_weights(targets: Any, ignored: tuple[int, ...], sample_weight: Any) -
     return weights * ops.reshape(ops.cast(sample_weight, "float32"), (ops.shape(targets)[0], -1))
 
 
-def loss_for(task: Task, width: int, from_logits: bool) -> Any:
+def _loss_for(task: Task, width: int, from_logits: bool) -> Any:
     """Returns a stock Keras loss for a model with `width` outputs."""
     if task.kind in ("regression", "reconstruction"):
         return keras.losses.MeanSquaredError()
@@ -67,7 +67,7 @@ def loss_for(task: Task, width: int, from_logits: bool) -> Any:
     return keras.losses.SparseCategoricalCrossentropy(from_logits=from_logits, ignore_class=ignored)
 
 
-def metrics_for(task: Task, width: int, from_logits: bool) -> list[Any]:
+def _metrics_for(task: Task, width: int, from_logits: bool) -> list[Any]:
     threshold = 0.0 if from_logits else 0.5
     if task.kind == "next_token":
         return [TokenAccuracy("accuracy"), Perplexity(from_logits=from_logits)]
@@ -92,16 +92,16 @@ def compile_for(model: Any, task: Task, width: int, from_logits: bool) -> None:
     """Compiles the model. Its optimizer is never used: the clients' comes from the settings."""
     model.compile(
         optimizer="sgd",
-        loss=loss_for(task, width, from_logits),
-        metrics=metrics_for(task, width, from_logits),
+        loss=_loss_for(task, width, from_logits),
+        metrics=_metrics_for(task, width, from_logits),
     )
 
 
 def compile_built_in(model: Any, task: Task, name: str) -> None:
     """Like `compile_for`, with what Reddi et al. do differently for their Stack Overflow tasks."""
     width, from_logits = task.num_outputs, task.kind == "next_token"
-    loss = getattr(model, "loss", None) or loss_for(task, width, from_logits)
-    metrics = metrics_for(task, width, from_logits)
+    loss = getattr(model, "loss", None) or _loss_for(task, width, from_logits)
+    metrics = _metrics_for(task, width, from_logits)
     if name == "tag_regression":
         loss = keras.losses.BinaryCrossentropy(reduction="sum")
     if name == "word_lstm":

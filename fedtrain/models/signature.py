@@ -12,6 +12,7 @@ from fedtrain.data.inference import loss_at
 from fedtrain.data.signature import Input, LossKind, Output, Signature
 from fedtrain.models import keras_internals
 from fedtrain.models.checks import probe_batch
+from fedtrain.models.padding import has_stock_compute_loss
 
 _LOSSES: dict[LossKind, str] = {
     "sparse": "sparse_categorical_crossentropy",
@@ -29,7 +30,7 @@ def signature_of(model: Any, task: Task | None) -> Signature:
     if keras_internals.is_keras_2() or not isinstance(model, keras.Model):
         return Signature()
     loss = getattr(model, "loss", None)
-    if loss is None and type(model).compute_loss is keras.Model.compute_loss:
+    if loss is None and has_stock_compute_loss(model):
         return Signature()
     declared = _declared(model, "output")
     names = (

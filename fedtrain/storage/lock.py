@@ -218,7 +218,7 @@ class Lease:
                 _logger.warning("Could not renew the lease on %s: %s", self._folder, error)
 
     def _is_ours(self) -> bool:
-        """It lists nothing, since the folder may hold thousands of checkpoints."""
+        """Checks the lease without listing the folder, which may hold thousands of checkpoints."""
         successor = f".lease-{self._number + 1}"
         return _read_holder(self._folder, successor) is None and self._has_our_token()
 

@@ -23,7 +23,7 @@ from fedtrain.storage.folder import RunFolder
 Proof = Callable[[bytes], bool]  # Says from a file's content whether we wrote it.
 
 # Ends each model file. Both Keras formats allow such bytes, and saving over the file drops them.
-MODEL_MARK = b"Written by fedtrain.\n"
+_MODEL_MARK = b"Written by fedtrain.\n"
 LOG_MARK = b"# The output of a fedtrain sweep's cell.\n"
 # Holds the digests of a report's figures and tables, which cannot all carry a mark.
 LEDGER = ".fedtrain-files"
@@ -50,7 +50,7 @@ def _json(content: bytes) -> Any:
 
 
 def _is_results(content: bytes) -> bool:
-    """It has the loop's clock, unless it holds round 0 alone."""
+    """Recognises results.csv by its column of training times, or by holding round 0 alone."""
     try:
         lines = csv.reader(io.StringIO(content.decode(errors="replace"), newline=""))
         header, *rows = itertools.islice(lines, 3)
@@ -61,7 +61,7 @@ def _is_results(content: bytes) -> bool:
 
 
 def _begins_like(start: bytes) -> Proof:
-    """A crash can cut such a file short, or leave zeros in its place."""
+    """Recognises a file by its start, even if a crash has cut it short or left zeros."""
     return lambda content: start.startswith(content[: len(start)].rstrip(b"\0"))
 
 
@@ -83,7 +83,7 @@ _PROOFS: dict[str, Proof] = {
     r"summary\.csv": _starts(b"configuration,finished,rounds"),
     r"logs/.*\.log": _starts(LOG_MARK),
     r"logs/.*\.finished": _has_keys("asked", "inputs"),
-    r".*\.(keras|weights\.h5)": lambda content: content.endswith(MODEL_MARK),
+    r".*\.(keras|weights\.h5)": lambda content: content.endswith(_MODEL_MARK),
     r".*preprocessing\.json": _has_keys("inputs", "labels", "finishing", "client_column"),
     r".*\.html": lambda content: b'<footer class="note">Made by fedtrain ' in content[-500:],
     rf".*/{LEDGER}": _has_keys("digests"),
@@ -96,9 +96,9 @@ _PROOFS: dict[str, Proof] = {
 
 def marked(model_file: bytes) -> bytes:
     if not model_file.startswith(b"PK"):
-        return model_file + MODEL_MARK
+        return model_file + _MODEL_MARK
     with zipfile.ZipFile(buffer := io.BytesIO(model_file), "a") as archive:
-        archive.comment = MODEL_MARK
+        archive.comment = _MODEL_MARK
     return buffer.getvalue()
 
 
@@ -137,7 +137,7 @@ class OwnFiles:
         return not filled or any(self.is_ours(f"{folder_name}/{name}") for name in filled)
 
     def in_the_way(self, name: str, also: Proof | None = None) -> str | None:
-        """Returns the stranger, if any, that has this name or that of a folder above it."""
+        """Returns the name of someone else's file that is at `name` or at a folder above it."""
         for parent in itertools.accumulate(name.split("/")[:-1], "{}/{}".format):
             if (entry := self.folder.entry(parent)) and entry.kind in ("file", "special file"):
                 return parent

@@ -154,5 +154,5 @@ def _remove_empty_folders(top: Path, name: str) -> None:
 
 
 def _system() -> str:
-    """Without /proc no process can be known dead, so then this matches no earlier folder."""
+    """Returns a tag for this machine's processes. Without /proc it is random, and matches none."""
     return xxhash.xxh32_hexdigest((process_table() or secrets.token_hex(8)).encode())

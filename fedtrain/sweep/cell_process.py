@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, cast
 
+from fedtrain.core.machine import child_environment
 from fedtrain.loop.signals import SIGNALS
 from fedtrain.storage.folder import open_folder
 from fedtrain.storage.ownership import LOG_MARK, OwnFiles
@@ -54,7 +55,7 @@ class Outcome:
 
     @property
     def has_failed(self) -> bool:
-        """A cell that was told to leave, and saved, has not."""
+        """Whether the cell failed. One that saved and left on a signal did not."""
         return self.status not in (0, *_STATUSES_ON_LEAVING)
 
 
@@ -134,7 +135,7 @@ def log_name(cell: str) -> str:
 
 
 def is_log(content: bytes) -> bool:
-    """Release 0.1.0 did not mark its logs, but `train` begins in few ways."""
+    """Recognises a cell's log of release 0.1.0, which had no mark, by how `train` begins."""
     return re.search(rb"^(Data: |Downloading |Run folder: |error: )", content, re.M) is not None
 
 
@@ -144,12 +145,6 @@ def _last_words(log: Path, start: int) -> str:
         lines = file.read().decode(errors="replace").strip().splitlines()
     errors = [place for place, line in enumerate(lines) if line.startswith("error: ")]
     return "\n".join(lines[errors[-1] :][:10] if errors else lines[-1:]).removeprefix("error: ")
-
-
-def child_environment() -> dict[str, str]:
-    """Makes a child process import this very fedtrain, installed or not."""
-    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def _start_process(program: str, variables: Mapping[str, str]) -> subprocess.Popen[str]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from fedtrain.core.errors import UsageError
 
-MAX_CELLS = 100_000
+_MAX_CELLS = 100_000
 _MAX_NAME_LENGTH = 200
 _FORM = "Write it as --grid=flag=a,b,c or, for flags that go together, --grid=one+two=a+b,c+d."
 
@@ -39,8 +39,8 @@ def parse_axis(text: str) -> Axis:
 
 def combinations(axes: Sequence[Axis]) -> list[dict[str, str]]:
     """Returns each cell's flags. The last axis varies fastest."""
-    if (count := math.prod(len(axis.steps) for axis in axes)) > MAX_CELLS:
-        raise UsageError(f"The grid has {count:,} cells, and the limit is {MAX_CELLS:,}.")
+    if (count := math.prod(len(axis.steps) for axis in axes)) > _MAX_CELLS:
+        raise UsageError(f"The grid has {count:,} cells, and the limit is {_MAX_CELLS:,}.")
     names = [name for axis in axes for name in axis.names]
     return [
         dict(zip(names, itertools.chain(*steps), strict=True))

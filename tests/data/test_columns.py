@@ -28,7 +28,7 @@ def test_several_labels(given):
     assert (data.task.kind, x.shape) == ("regression", (6, 1))
     assert y[:, 0].tolist() == SURVIVAL["E"].tolist()
     np.testing.assert_allclose(y[:, 1], (DAYS - DAYS.mean()) / DAYS.std(), rtol=1e-6)
-    np.testing.assert_allclose(inference.in_label_units(y, data.assets)[:, 1], DAYS, rtol=1e-5)
+    np.testing.assert_allclose(inference.labels_of(data.assets).unscaled(y)[:, 1], DAYS, rtol=1e-5)
     assert inference.load_inputs(SURVIVAL[["age"]], data.assets).y is None
     assert contents(inference.load_clients(SURVIVAL, data.assets)) == contents(data.train)
     assert contents(load(SURVIVAL, assets=data.assets).train) == contents(data.train)

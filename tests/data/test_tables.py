@@ -142,7 +142,7 @@ def test_a_regression_label_comes_back_in_its_own_units():
     data = load(frame)
     assert (data.task.kind, data.task.num_outputs) == ("regression", 1)
     y = pooled(data.train)[1]
-    np.testing.assert_allclose(inference.in_label_units(y, data.assets), prices, rtol=1e-5)
+    np.testing.assert_allclose(inference.labels_of(data.assets).unscaled(y), prices, rtol=1e-5)
     assert pooled(load(frame, standardize_label=False).train)[1].tolist() == prices
 
 

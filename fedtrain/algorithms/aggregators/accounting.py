@@ -47,7 +47,7 @@ class Accountant:
     key: ClassVar[str] = "any"  # In saved ledgers.
 
     def begin(self, rounds_done: int) -> Ledger:
-        """Rounds without noise cannot be made private."""
+        """Returns a new ledger. If rounds were trained without noise, its epsilon is infinite."""
         return self._ledger(((0.0, 1.0, rounds_done),) if rounds_done else ())
 
     def spend(self, ledger: Ledger, rounds: Rounds) -> Ledger:

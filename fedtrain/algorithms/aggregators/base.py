@@ -114,7 +114,7 @@ class LastLink(Link):
 
     @property
     def steps_without_clients(self) -> bool:
-        """Whether the server's step must not show how many finished, not even that none did."""
+        """Whether the server steps even if nobody finished, so as not to reveal that."""
         return False
 
     def public_count(self, updates: Updates) -> int:

@@ -41,7 +41,11 @@ def noisy_mean(
 
 
 def squared_sensitivity(rounds: int, separation: int) -> float:
-    """The entries fall and are positive, so the worst client comes first, and whenever it may."""
+    """Returns the most that one client can change the mechanism's output, squared.
+
+    The matrix's entries are positive and falling, so the worst client takes part in the first round
+    and then as often as the separation allows.
+    """
     return float(_running_sensitivities(1 << rounds.bit_length(), separation)[rounds - 1])
 
 

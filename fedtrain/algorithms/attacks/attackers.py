@@ -44,6 +44,10 @@ class Attackers:
     def __contains__(self, client_id: str) -> bool:
         return _ticket(self.seed, client_id) < self.threshold
 
+    def overrides(self, method: str) -> bool:
+        """Whether the attack has its own `poison`, `forge` or `trigger`."""
+        return getattr(type(self.attack), method) is not getattr(Attack, method)
+
     def poison(
         self, examples: Examples, num_classes: int | None, client_id: str, round_num: int
     ) -> Examples:

@@ -75,7 +75,3 @@ class Attack:
         An attack that overrides it gets the column `eval/backdoor_success_rate`.
         """
         return None
-
-    def overrides(self, method: str) -> bool:
-        """Whether this attack has its own version of the method that `method` names."""
-        return getattr(type(self), method) is not getattr(Attack, method)

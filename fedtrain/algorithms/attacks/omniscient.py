@@ -46,5 +46,5 @@ class ALittleIsEnough(Attack):
 
 
 def _by_tensor(knowledge: Knowledge) -> list[tuple[np.ndarray, ...]]:
-    """Attackers that have a round to themselves go by their own updates."""
+    """Groups the honest updates by tensor, or the attackers' own if no client is honest."""
     return list(zip(*(knowledge.honest or knowledge.own), strict=True))

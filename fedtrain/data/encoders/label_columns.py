@@ -29,7 +29,7 @@ class LabelColumns(Labels):
     def fit(
         cls, parts: Sequence[Records], columns: Mapping[str, list[str]], settings: DataSettings
     ) -> "LabelColumns":
-        if settings.positive_labels or settings.positive_above is not None or settings.num_classes:
+        if settings.asks_yes_or_no or settings.num_classes:
             raise UsageError(
                 "--positive_labels, --positive_above and --num_classes are for a single label, "
                 f"and --label_column names {listing(columns)}. Leave them out."

@@ -31,7 +31,7 @@ def fit_labels(
     labels = Labels(column, "regression", 1, missing)
     if records.columns[column].ndim > 1:
         return _fit_vectors(labels, records, settings, tokens)
-    if settings.positive_labels or settings.positive_above is not None:
+    if settings.asks_yes_or_no:
         return _fit_yes_or_no(labels, records, settings)
     values, unread = cells.numbers_in(records, column, missing)
     kind = settings.label_type or ("classification" if settings.num_classes else None)
@@ -127,7 +127,7 @@ def positive_keys(settings: DataSettings, keys: list[str]) -> list[str]:
 def _fit_vectors(
     labels: Labels, records: Records, settings: DataSettings, tokens: int | None
 ) -> Labels:
-    if settings.positive_labels or settings.positive_above is not None:
+    if settings.asks_yes_or_no:
         raise UsageError(
             f"Only a single label can be turned into yes or no, and each one in {records.name} "
             "is an array. Leave out --positive_labels and --positive_above."

@@ -142,8 +142,7 @@ def _outputs_named(columns: list[str], outputs: Sequence[Output]) -> Sequence[Ou
 
 
 def _says_the_kind(settings: DataSettings) -> bool:
-    is_yes_or_no = settings.positive_labels or settings.positive_above is not None
-    return bool(is_yes_or_no or settings.label_type or settings.num_classes)
+    return bool(settings.asks_yes_or_no or settings.label_type or settings.num_classes)
 
 
 def _kind_for(records: Records, column: str, missing: list[str], output: Output) -> str | None:

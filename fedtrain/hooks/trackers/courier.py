@@ -14,6 +14,7 @@ from typing import Any
 from fedtrain.checkpoint.history import Row
 from fedtrain.core.settings import text_of
 from fedtrain.hooks.trackers.worker import TrackerError, Worker
+from fedtrain.loop.signals import SIGNALS
 
 _PATIENCE_SECS = 30.0  # A silence this long gets a warning, and is not waited out at the end.
 _RESTART_AFTER_SECS = 300.0
@@ -70,8 +71,7 @@ class Courier:
 
     def _work(self) -> None:
         # The worker inherits this mask, so it outlives a signal to the whole job and can report it.
-        signals = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             self._keep_trying()
         finally:

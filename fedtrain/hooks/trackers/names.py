@@ -7,7 +7,7 @@ _LONGEST = 200  # MLflow allows 250, with our prefix for a changed setting.
 
 
 def path_like(name: str) -> str:
-    """MLflow takes a name only if it could be a tidy relative path."""
+    """Returns a name that MLflow accepts, which must look like a tidy relative path."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     allowed = "/".join(part for part in parts if part.strip(".")).lstrip(".")[:_LONGEST]
     return name if allowed == name != "" else f"{allowed}_{_digest(name)}"
@@ -20,7 +20,7 @@ def unreserved(name: str) -> str:
 
 
 def valid_text(text: str) -> str:
-    """A file's name can hold bytes that are not UTF-8."""
+    """Replaces what is not valid UTF-8, as can happen in a file's name."""
     return text.encode(errors="replace").decode()
 
 

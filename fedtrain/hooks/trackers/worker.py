@@ -15,10 +15,11 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import IO, Any, cast
 
-_LAST_WORDS_SECS = 5.0  # Short, so that they do not cross the next job's first.
+from fedtrain.core.machine import child_environment
+
+_LAST_WORDS_SECS = 5.0  # To report a killed job. Short, so that it ends before a restart.
 
 
 class TrackerError(Exception):
@@ -33,8 +34,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._is_closed = False
-        paths = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]
-        self._environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        self._environment = child_environment()
 
     def request(self, method: str, arguments: dict[str, Any]) -> None:
         """Calls a method of the library's `Tracker`. A process that has ended is replaced."""
