@@ -10,12 +10,15 @@ from fedtrain import __version__
 from fedtrain.core.csv_text import csv_bytes
 from fedtrain.core.errors import UsageError
 from fedtrain.core.messages import did_you_mean
-from fedtrain.report import client_figures, comparison, drawing, figures
+from fedtrain.report import client_figures, comparison, drawing, figures, tuned_tables
 from fedtrain.report import summaries as tables
 from fedtrain.report.comparison import Group
 from fedtrain.report.drawing import Picture
+from fedtrain.report.grid_figure import tuning_grid
 from fedtrain.report.runs import UNREADABLE, Run
 from fedtrain.report.table import Table
+from fedtrain.report.tuning import Tuning, tune
+from fedtrain.report.tuning_warnings import warnings_about
 
 _MAX_GROUPS_DRAWN = 14
 
@@ -25,26 +28,36 @@ class Report:
     html: str
     files: dict[str, bytes]  # Each figure and table, by file name.
     tables: dict[str, Table]
+    warnings: list[str]
 
 
 def build_report(
-    runs: Sequence[Run], title: str, metric: str | None = None, target: float | None = None
+    runs: Sequence[Run],
+    title: str,
+    metric: str | None = None,
+    target: float | None = None,
+    tuned_flags: Sequence[str] = (),
 ) -> Report:
     """Returns the page that compares `runs`, with its figures and tables as files.
 
     `metric` is the column to compare by, and `target` is the value that rounds are counted to. Both
-    are chosen from the runs if left out.
+    are chosen from the runs if left out. With `tuned_flags`, the figures and the clients' scores
+    are those of each method's best setting.
     """
     listed = runs
     runs = [run for run in listed if run.grid or run.status != UNREADABLE]
     groups = comparison.group_runs(runs)
     metric = _checked_metric(comparison.columns_of(groups), metric)
-    drawn = _best_groups(groups, metric)
+    tuning = tune(runs, tuned_flags, metric) if tuned_flags else None
+    compared, metric = (tuning.chosen, tuning.metric) if tuning else (groups, metric)
+    warnings = warnings_about(tuning) if tuning else []
+    drawn = _best_groups(compared, metric)
     with drawing.house_style():
         parts: dict[str, list[Picture | Table | None]] = {
+            "Tuning": _tuning(tuning) if tuning else [],
             "Results": [tables.summary(groups, metric), tables.at_best_round(groups, metric)],
-            "Learning": _learning(groups, drawn, metric, target) if metric else [],
-            "Clients": [*_clients(groups, drawn, metric), client_figures.label_mix(drawn)],
+            "Learning": _learning(compared, drawn, metric, target) if metric else [],
+            "Clients": [*_clients(compared, drawn, metric), client_figures.label_mix(drawn)],
             "Time and restarts": [
                 figures.time_spent(drawn),
                 tables.events(runs),
@@ -69,10 +82,17 @@ def build_report(
         unreadable=[run.name for run in listed if run.status == UNREADABLE],
         personal=[g.label for g in groups if _has_personal_scores(g)],
         num_groups=len(groups),
+        num_compared=len(compared),
         num_drawn=len(drawn),
+        warnings=warnings,
         version=__version__,
     )
-    return Report(html, files, {item.name: item for item in items if isinstance(item, Table)})
+    by_name = {item.name: item for item in items if isinstance(item, Table)}
+    return Report(html, files, by_name, warnings)
+
+
+def _tuning(tuning: Tuning) -> list[Picture | Table | None]:
+    return [tuned_tables.tuned(tuning), tuning_grid(tuning), tuned_tables.trials(tuning)]
 
 
 def _has_personal_scores(group: Group) -> bool:

@@ -27,6 +27,7 @@ from fedtrain.sweep.plan import Plan, read_plan
 Completion = Callable[[dict[str, Any]], dict[str, Any]]
 
 SIMULATED_TIME = "train/simulated_time"
+STOPPED = "stopped early"
 UNREADABLE = "damaged or unreadable, and left out"
 
 _SHOWN = loading.summary("evaluation", "label_mix")
@@ -155,7 +156,7 @@ def _newest_checkpoint(cell: RunFolder) -> Checkpoint | None:
 def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Completion) -> Run:
     rows = _rows(folder, checkpoint)
     best = best_model(checkpoint.hook_results)
-    status = "stopped early" if checkpoint.stopped else "finished"
+    status = STOPPED if checkpoint.stopped else "finished"
     if not checkpoint.finished:
         status = "unfinished"
         status += f", of {checkpoint.total_rounds} rounds" if checkpoint.total_rounds else ""

@@ -17,18 +17,21 @@ def _over_seeds(groups: Sequence[Group]) -> str:
     return "Mean \N{PLUS-MINUS SIGN} standard deviation over seeds." if has_seeds else ""
 
 
+def span(rounds: Sequence[int]) -> Cell:
+    return f"{min(rounds)} to {max(rounds)}" if len(set(rounds)) > 1 else rounds[0]
+
+
 def summary(groups: Sequence[Group], metric: str | None) -> Table:
     """Returns each group's results at its last evaluation."""
-    columns = _summary_columns(groups, metric)
+    columns = summary_columns(groups, metric)
     rows: list[list[Cell]] = []
     for group in groups:
         finished = sum(run.is_finished for run in group.runs)
-        rounds = sorted({run.last_round for run in group.counted})
         rows.append(
             [
                 group.label,
                 f"{finished} of {len(group.runs)}" + (" *" if finished < len(group.runs) else ""),
-                f"{rounds[0]} to {rounds[-1]}" if len(rounds) > 1 else (rounds or [0])[0],
+                span([run.last_round for run in group.counted] or [0]),
                 *(Estimate.of(group.final_values(column)) for column in columns),
             ]
         )
@@ -37,14 +40,14 @@ def summary(groups: Sequence[Group], metric: str | None) -> Table:
         caption += (
             " * Unfinished runs are left out; where none has finished, they are shown so far."
         )
-    caption += _epsilon_note(groups, columns)
+    caption += epsilon_note(groups, columns)
     flags = {name: [group.settings[name] for group in groups] for name in groups[0].settings}
     return Table("summary", "Results", caption, ["", "finished", "rounds", *columns], rows, flags)
 
 
 def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
     """Returns each group's results at the round of its best model, where runs kept one."""
-    columns = _summary_columns(groups, metric)
+    columns = summary_columns(groups, metric)
     rows: list[list[Cell]] = []
     for group in groups:
         if chosen := [(run, run.best) for run in group.counted if run.best]:
@@ -60,11 +63,11 @@ def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
                 ]
             )
     header = ["", "chosen by", "round", *columns]
-    caption = (_over_seeds(groups) + _epsilon_note(groups, columns)).strip()
+    caption = (_over_seeds(groups) + epsilon_note(groups, columns)).strip()
     return Table("best", "The best model", caption, header, rows) if rows else None
 
 
-def _epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:
+def epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:
     """Says what each epsilon assumes, since those of different samplers are not alike."""
     settings = [run.settings for group in groups for run in group.runs if len(run.rows)]
     notes = [
@@ -75,7 +78,7 @@ def _epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:
     return "".join(dict.fromkeys(notes))
 
 
-def _summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:
+def summary_columns(groups: Sequence[Group], metric: str | None) -> list[str]:
     if metric is None:
         return []
     known = comparison.columns_of(groups)
@@ -139,7 +142,8 @@ def per_client(groups: Sequence[Group], name: str) -> Table | None:
         ]
         for client_id, size in sizes.items()
     ]
-    caption = f"On each client's own test examples, blank where undefined. {_over_seeds(groups)}"
+    caption = "On each client's own test examples at the last evaluation, blank where undefined. "
+    caption += _over_seeds(groups)
     header = ["client", "examples", *(label for label, _ in scores)]
     return Table(f"clients_{name}", f"{comparison.title_of(name)} by client", caption, header, rows)
 

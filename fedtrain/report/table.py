@@ -54,6 +54,24 @@ class Table:
     rows: list[list[Cell]]
     # Further columns, which only the CSV file has.
     csv_only: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # The columns whose best value is marked, with the factor that makes higher better.
+    signs: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def best_cells(self) -> set[tuple[int, int]]:
+        """The row and column of each. Means that are printed alike count as a tie."""
+        found = set()
+        for name, sign in self.signs.items():
+            place = self.header.index(name)
+            cells = dict(enumerate(row[place] for row in self.rows))
+            means = {
+                row: sign * float(str(Estimate(cell.mean, decimals=cell.decimals)))
+                for row, cell in cells.items()
+                if isinstance(cell, Estimate) and math.isfinite(cell.mean)
+            }
+            if len(means) > 1:
+                found |= {(row, place) for row in means if means[row] == max(means.values())}
+        return found
 
     @functools.cached_property
     def is_numeric(self) -> list[bool]:
@@ -88,7 +106,10 @@ class Table:
         return "".join(map(csv_line, zip(*columns, strict=True)))
 
     def to_latex(self) -> str:
-        header, *rows = (" & ".join(map(_latex, line)) + r" \\" for line in self._printed())
+        cells = [list(map(_latex, line)) for line in self._printed()]
+        for row, place in self.best_cells:
+            cells[row + 1][place] = rf"\textbf{{{cells[row + 1][place]}}}"
+        header, *rows = (" & ".join(line) + r" \\" for line in cells)
         alignment = "".join("r" if numeric else "l" for numeric in self.is_numeric)
         lines = [
             r"% Needs \usepackage{booktabs}.",
