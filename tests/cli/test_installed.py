@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import fedtrain
 from fedtrain.cli.main import SUBCOMMANDS
 from tests.support import REPO, read_results
 
@@ -48,7 +49,7 @@ def git_url(source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_trains_the_digits_with_no_flags(package, source, tmp_path):
+def test_an_installed_copy_trains_the_digits_on_each_backend(package, source, tmp_path):
     # The new environment borrows this one's libraries, but not its link to the checkout.
     venv.create(home := tmp_path / "environment", symlinks=True)
     (libraries,) = home.glob("lib/python*/site-packages")
@@ -60,8 +61,11 @@ def test_an_installed_copy_trains_the_digits_with_no_flags(package, source, tmp_
     found = run(python, "-c", "import fedtrain; print(fedtrain.__file__)", cwd=tmp_path)
     assert Path(found.strip()).parent == libraries / "fedtrain"
     assert files_in(libraries / "fedtrain") == files_in(REPO / "fedtrain")
-    run(home / "bin" / "fedtrain", "train", cwd=tmp_path)
-    assert float(read_results(tmp_path / "runs" / "digits")[-1]["eval/accuracy"]) >= 0.93
+    for backend, flags in (("tensorflow", []), ("jax", ["--backend=jax"])):
+        (folder := tmp_path / backend).mkdir()
+        run(home / "bin" / "fedtrain", "train", *flags, cwd=folder)
+        assert fedtrain.load(folder / "runs" / "digits").settings["backend"] == backend
+        assert float(read_results(folder / "runs" / "digits")[-1]["eval/accuracy"]) >= 0.93
 
 
 def files_in(folder):
