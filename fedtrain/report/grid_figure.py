@@ -40,8 +40,9 @@ def tuning_grid(tuning: Tuning) -> Picture | None:
             corner = (x - 0.5, y - 0.5)
             panel.add_patch(Rectangle(corner, 1, 1, facecolor=colour, edgecolor="white"))
             if is_best := any(trial is method.best for method in tuning.methods):
-                frame = {"edgecolor": drawing.COLOURS[4], "linewidth": 2.5, "zorder": 3}
-                panel.add_patch(Rectangle(corner, 1, 1, fill=False, clip_on=False, **frame))
+                frame = Rectangle(corner, 1, 1, fill=False, clip_on=False, zorder=3)
+                frame.set(edgecolor=drawing.COLOURS[4], linewidth=2.5)
+                panel.add_patch(frame)
             ink, weight = "white" if share > 0.7 else "black", "bold" if is_best else "normal"
             panel.text(x, y, text, ha="center", va="center", color=ink, fontweight=weight)
     panel.set_xticks(range(len(columns)), [short(text or "unset", 12) for text in columns])

@@ -55,6 +55,7 @@ class Run:
     best: Best | None = None
     grid: tuple[str, ...] = ()  # The flags that its sweep varies.
     own_flags: tuple[str, ...] = ()  # Those of the binary that made it.
+    sweep: str = ""  # The folder of the sweep that it is a cell of.
 
     @property
     def last_round(self) -> int:
@@ -142,7 +143,8 @@ def load_cells(
         elif not checkpoint and reading.open_store(open_folder(sweep, name)).names():
             _log.warning("Leaving out %s: no checkpoint of it can be read.", sweep.location(name))
             run = Run(name, {}, UNREADABLE)
-        runs.append(dataclasses.replace(run, settings={**run.settings, **flags}, grid=tuple(flags)))
+        settings = {**run.settings, **flags}
+        runs.append(dataclasses.replace(run, settings=settings, grid=(*flags,), sweep=str(sweep)))
     return runs
 
 

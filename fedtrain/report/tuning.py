@@ -95,7 +95,7 @@ class Tuning:
 
 def tune(runs: Sequence[Run], flags: Sequence[str], metric: str | None) -> Tuning:
     """Returns each method's trials of `flags`, and its best by `metric` on validation data."""
-    runs = [_with_optimizer_flags(run) for run in runs]
+    runs = _with_expected_settings([_with_optimizer_flags(run) for run in runs], flags)
     _check_flags(runs, flags)
     finished = [run for run in runs if run.is_finished]
     criterion, reported = _columns_for(metric, finished or [r for r in runs if len(r.rows)])
@@ -154,6 +154,26 @@ def _with_optimizer_flags(run: Run) -> Run:
     entries = filter(None, settings.pop(OPTIMIZER_ARGUMENTS, "").split(", "))
     apart = dict(entry.partition("=")[::2] for entry in entries)
     return dataclasses.replace(run, settings=apart | settings)
+
+
+def _with_expected_settings(runs: Sequence[Run], flags: Sequence[str]) -> list[Run]:
+    """A cell that has not begun knows only its grid's flags, but must count against its trial."""
+
+    def method_of(run: Run) -> tuple[object, ...]:
+        return run.sweep, *((n, run.settings[n]) for n in run.grid if n not in (*flags, "seed"))
+
+    def cell_of(run: Run) -> tuple[object, ...]:
+        return run.sweep, *((n, run.settings[n]) for n in run.grid if n != "seed")
+
+    known: dict[tuple[object, ...], dict[str, str]] = {}
+    for run in (run for run in runs if len(run.rows)):
+        plain = {name: text for name, text in run.settings.items() if name not in run.grid}
+        known[cell_of(run)] = known[method_of(run)] = plain
+    completed = []
+    for run in runs:
+        expected = {} if len(run.rows) else known.get(cell_of(run), known.get(method_of(run), {}))
+        completed.append(dataclasses.replace(run, settings=expected | run.settings))
+    return completed
 
 
 def _methods(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:

@@ -20,7 +20,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import OnChange
 from fedtrain.report import drawing, tuned_tables
 from fedtrain.report.grid_figure import tuning_grid
-from fedtrain.report.runs import STOPPED, Best, Run
+from fedtrain.report.runs import STOPPED, Best, Run, load_runs
 from fedtrain.report.table import Estimate, Table
 from fedtrain.report.tuning import tune
 from fedtrain.report.tuning_warnings import warnings_about
@@ -358,6 +358,17 @@ def test_without_validation_or_test_data_it_says_what_to_add(tmp_path, column, f
     before = snapshot(tmp_path)
     assert fix in run_cli("report", tmp_path, "--tune=rate", status=2).stderr
     assert snapshot(tmp_path) == before
+
+
+def test_a_seed_that_has_not_begun_counts_against_its_setting_among_several_sweeps(tmp_path):
+    cells = {f"{r}_{seed}": {"rate": r, "seed": seed} for r in (1, 2, 3) for seed in (0, 1)}
+    for algorithm, begun in (("a", 3), ("b", 4)):
+        for name, flags in list(cells.items())[:begun]:
+            columns = {"validation/accuracy": flags["rate"] / 10, "eval/accuracy": 0.5}
+            save_run(tmp_path / algorithm / name, columns, algorithm=algorithm, size=8, **flags)
+        (tmp_path / algorithm / "sweep.json").write_text(json.dumps({"cells": cells}))
+    rows, _ = choices([run for _, run in load_runs([str(tmp_path)], dict)], "rate", "size")
+    assert {label: row["rate"] for label, row in rows.items()} == {"a *": "1", "b *": "2"}
 
 
 def test_a_sweep_that_has_not_begun_has_nothing_to_choose_from(tmp_path):
