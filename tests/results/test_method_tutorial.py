@@ -31,8 +31,9 @@ def kill_halfway(sweep):
     while sweep.poll() is None:
         if halfway_cells():
             parent = psutil.Process(sweep.pid)
-            family = [parent, *parent.children(recursive=True)]
-            for process in family:
+            parent.suspend()  # First, so that it starts and reaps no child meanwhile.
+            family = [parent, *parent.children()]
+            for process in family[1:]:
                 process.suspend()
             cells = halfway_cells()
             for process in family:
