@@ -7,14 +7,15 @@ from torch import nn
 from experiments.benchmark.workloads import VOCABULARY
 
 
-class _Sequences(nn.LSTM):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x)[0]
+class _Sequences(nn.Module):
+    """A recurrent layer that returns its outputs without its last states."""
 
+    def __init__(self, recurrent: nn.RNNBase) -> None:
+        super().__init__()
+        self.recurrent = recurrent
 
-class _GatedSequences(nn.GRU):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x)[0]
+        return self.recurrent(x)[0]
 
 
 class _CausalBlock(nn.TransformerEncoderLayer):
@@ -98,7 +99,7 @@ def _layers(name: str) -> Classifier:
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
         return Classifier(*stack, *head).to(memory_format=torch.channels_last)
     if name == "gru":
-        recurrent = _GatedSequences(32, 192, batch_first=True)
+        recurrent = _Sequences(nn.GRU(32, 192, batch_first=True))
         return Classifier(nn.Embedding(VOCABULARY, 32), recurrent, nn.Linear(192, VOCABULARY))
     if name == "transformer":
         options = {"dropout": 0.0, "layer_norm_eps": 1e-3, "batch_first": True}
@@ -106,7 +107,7 @@ def _layers(name: str) -> Classifier:
         return Classifier(nn.Embedding(VOCABULARY, 64), *blocks, nn.Linear(64, VOCABULARY))
     return Classifier(
         nn.Embedding(VOCABULARY, 8),
-        _Sequences(8, 256, num_layers=2, batch_first=True),
+        _Sequences(nn.LSTM(8, 256, num_layers=2, batch_first=True)),
         nn.Linear(256, VOCABULARY),
     )
 
