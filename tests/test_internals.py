@@ -142,13 +142,16 @@ def test_tensorflows_own(tensorflow, keras):
     @tf.function(jit_compile=True)
     def replace(matrix):
         seen.append(tf_internals.is_in_xla())
-        return tf_internals.with_row(matrix, tf.constant(1), tf.zeros(3))
+        return tf_internals.with_row(tf_internals.barrier(matrix), tf.constant(1), tf.zeros(3))
 
     matrix = tf_internals.borrow(X)
     function = tf.function(lambda matrix: replace(matrix)).get_concrete_function(matrix)
     result = tf_internals.call_unchecked(function, [matrix], function.captured_inputs)
     assert tf_internals.view(result).tolist() == [[1, 1, 1], [0, 0, 0]]
     assert seen[0] and not tf_internals.is_in_xla()
+    with tf.GradientTape():
+        assert tf_internals.is_taped()
+    assert not tf_internals.is_taped()
     assert sum(map(tf_internals.is_xla_call, function.graph.as_graph_def().node)) == 1
     assert (
         not tf_internals.SavedModelProto().meta_graphs and not tf_internals.ObjectGraphProto().nodes

@@ -8,8 +8,9 @@ from fedtrain.algorithms.settings import LocalTraining
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends import catalog
 from fedtrain.backends.trainer import ClientSetup
-from fedtrain.data.clients import ArrayClient
+from fedtrain.data.clients import ArrayClient, take_rows
 from fedtrain.engines.threads import ThreadEngine
+from fedtrain.models.building import build_model
 from fedtrain.optimizers.rules import SGD
 from tests.support import BACKEND, documented_rng
 
@@ -55,6 +56,22 @@ def batches_of(client, batch_size, epochs=1):
     rng = documented_rng(0, 1, client.id, "shuffle")
     order = np.concatenate([rng.permutation(client.num_examples) for _ in range(epochs)])
     return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+
+
+def assert_trains_as_keras_does(engine, model_fn, optimizer, client, tolerance=1e-5):
+    start = engine.initial_weights()
+    result = first_round(engine, [client])
+    model = build_model(model_fn, seed=0)
+    model.compile(optimizer, model.loss, run_eagerly=BACKEND == "tensorflow")
+    for rows in batches_of(client, batch_size=4):
+        model.train_on_batch(*take_rows(client.load(), rows))
+    trained = [w + d for w, d in zip(start.trainable.values(), mean_delta(result), strict=True)]
+    trained += result.non_trainable(start).values()
+    for found, variable in zip(
+        trained, model.trainable_weights + model.non_trainable_weights, strict=True
+    ):
+        np.testing.assert_allclose(found, variable.numpy(), atol=tolerance, err_msg=variable.path)
+    return start, result
 
 
 def bits(result):

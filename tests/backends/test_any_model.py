@@ -7,12 +7,11 @@ import pytest
 
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.core.errors import UsageError
-from fedtrain.data.clients import take_rows
 from fedtrain.models.building import build_model
 from fedtrain.models.keras_optimizer import KerasOptimizer, from_object, name_weights
 from tests.backends.rounds import (
     RATE,
-    batches_of,
+    assert_trains_as_keras_does,
     compiled,
     first_round,
     make_clients,
@@ -96,29 +95,13 @@ def gru(keras):
 def small_patches_and_many_channels(keras):
     layers = keras.layers
     first = layers.Conv2D(32, (2, 3), padding="same", activation="tanh")
-    second = layers.Conv2D(32, 3, activation="relu")
+    second = layers.Conv2D(40, 3, activation="relu")
     pooled = layers.MaxPooling2D(), layers.Flatten()
     return stack(keras, layers.Reshape((10, 13, 1)), first, second, *pooled)
 
 
 def bfloat16(keras):
     return stack(keras, keras.layers.Dense(4, dtype="mixed_bfloat16"))
-
-
-def assert_trains_as_keras_does(engine, model_fn, optimizer, client, tolerance=1e-5):
-    start = engine.initial_weights()
-    result = first_round(engine, [client])
-    model = build_model(model_fn, seed=0)
-    model.compile(optimizer, model.loss, run_eagerly=BACKEND == "tensorflow")
-    for rows in batches_of(client, batch_size=4):
-        model.train_on_batch(*take_rows(client.load(), rows))
-    trained = [w + d for w, d in zip(start.trainable.values(), mean_delta(result), strict=True)]
-    trained += result.non_trainable(start).values()
-    for found, variable in zip(
-        trained, model.trainable_weights + model.non_trainable_weights, strict=True
-    ):
-        np.testing.assert_allclose(found, variable.numpy(), atol=tolerance, err_msg=variable.path)
-    return start, result
 
 
 @pytest.mark.parametrize(

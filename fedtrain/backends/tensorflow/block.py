@@ -18,8 +18,8 @@ from fedtrain.models.building import KERAS_LOCK
 # XLA compiles once for each shape, so a call is given one of these numbers of batches, and skips
 # those that it does not need.
 _STEPS_PER_CALL = (2, 8, 64)
-# Convolutions take seconds to compile, which costs far more than copying unused batches does.
-_STEPS_PER_CALL_WITH_CONVOLUTIONS = (16,)
+# Some layers take seconds to compile, which costs far more than copying unused batches does.
+_STEPS_PER_CALL_IF_SLOW_TO_COMPILE = (16,)
 
 
 class BlockData(NamedTuple):
@@ -84,7 +84,9 @@ class BlockFunction:
         )
         self._xla_sizes = range(1 if self._pads else size, size + 1) if uses_xla else range(0)
         self._convolves = xla_rule.convolves(model)
-        lengths = _STEPS_PER_CALL_WITH_CONVOLUTIONS if self._convolves else _STEPS_PER_CALL
+        self._looks_up_in_xla = uses_xla and xla_rule.looks_up_ids(model)
+        is_slow = xla_rule.is_slow_to_compile(model)
+        lengths = _STEPS_PER_CALL_IF_SLOW_TO_COMPILE if is_slow else _STEPS_PER_CALL
         longest = 1 << (max(self._spare_batches, 1).bit_length() - 1)
         self._lengths = tuple(sorted({min(length, longest) for length in lengths}))
         self._functions: dict[Callable[..., Any], graphs.Function] = {}
@@ -92,7 +94,13 @@ class BlockFunction:
     def __call__(
         self, message: ServerMessage, clients: Sequence[ClientBatches], weights: Sequence[float]
     ) -> BlockTotals:
-        arrays = BlockData.of(clients, weights, self._xla_sizes)
+        found = self._call(message, BlockData.of(clients, weights, self._xla_sizes))
+        if self._looks_up_in_xla and not np.isfinite(internals.view(found.losses)).all():
+            # If an id out of range is the cause, the same steps outside XLA raise an error.
+            self._call(message, BlockData.of(clients, weights, range(0)))
+        return found
+
+    def _call(self, message: ServerMessage, arrays: BlockData) -> BlockTotals:
         data = BlockData(*map_examples(internals.borrow, arrays))
         train = self._graph_code_for(arrays)
         with KERAS_LOCK:

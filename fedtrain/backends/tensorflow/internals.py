@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
+from tensorflow.python.eager import record
 from tensorflow.python.ops import control_flow_util
 
 SavedModelProto = saved_model_pb2.SavedModel
@@ -35,6 +36,11 @@ def is_in_xla() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
+def is_taped() -> bool:
+    """Tells whether a `GradientTape` is recording."""
+    return record.could_possibly_record()
+
+
 def is_xla_call(node: Any) -> bool:
     return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
 
@@ -42,3 +48,8 @@ def is_xla_call(node: Any) -> bool:
 def with_row(tensor: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """Replaces `tensor[index]`, which XLA does in place."""
     return xla.dynamic_update_slice(tensor, row[None], [index] + [0] * row.shape.rank)
+
+
+def barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """Makes XLA compute a tensor as it is written, and not fold it into what uses it."""
+    return xla.optimization_barrier(tensor)[0]

@@ -31,5 +31,9 @@ class TensorFlowModel(PureModel):
     def outputs_of(self, x: Any, num_rows: Any, training: bool = True) -> Any:
         outputs = keras_internals.call(self.model, x, training=training)
         if num_rows is not None:  # Then the model is one whose loss and metrics heed a mask.
-            keras_internals.set_mask(outputs, tf.range(tf.shape(outputs)[0]) < num_rows)
+            is_real, mask = (
+                tf.range(tf.shape(outputs)[0]) < num_rows,
+                keras_internals.mask_of(outputs),
+            )
+            keras_internals.set_mask(outputs, is_real if mask is None else is_real & mask)
         return outputs

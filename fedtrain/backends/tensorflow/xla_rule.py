@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from fedtrain.backends.tensorflow import kernels
 from fedtrain.backends.tensorflow.kernels import images
 from fedtrain.models import keras_internals, padding
 
@@ -16,6 +17,12 @@ _XLA_LAYERS = frozenset({
     "Flatten", "Functional", "Identity", "InputLayer", "LayerNormalization", "LeakyReLU",
     "Multiply", "Normalization", "PReLU", "ReLU", "Rescaling", "Reshape", "Sequential", "Softmax",
     "Subtract",
+})  # fmt: skip
+# Those that it also runs faster, but takes seconds to compile, and again for each shape of example.
+_SLOW_TO_COMPILE = frozenset({
+    "EinsumDense", "Embedding", "GlobalAveragePooling1D", "GlobalAveragePooling2D",
+    "GlobalMaxPooling1D", "GlobalMaxPooling2D", "GroupNormalization", "MultiHeadAttention",
+    "RMSNormalization", "ZeroPadding2D",
 })  # fmt: skip
 _LAYER_PARTS = ("activation", "activity_regularizer")
 
@@ -27,13 +34,28 @@ def uses_xla(model: Any, batch_size: int) -> bool:
     layers = keras_internals.all_layers(model, include_self=False)
     config = keras_internals.compile_arguments(model)
     objectives = [config.get(name) for name in ("loss", "metrics", "weighted_metrics")]
-    return (
-        _is_stock([model, objectives, layers])
-        and all(
-            type(each).__name__ in _XLA_LAYERS or images.is_fast_in_xla(each) for each in layers
+    if not _is_stock([model, objectives, layers]) or not padding.knows_all_operations(model):
+        return False
+    may_take_long = _is_worth_a_long_compile(model)
+    return all(
+        type(layer).__name__ in _XLA_LAYERS
+        or images.is_fast_in_xla(layer, may_take_long)
+        or (
+            may_take_long
+            and type(layer).__name__ in _SLOW_TO_COMPILE
+            and kernels.may_replace(layer)
         )
-        and padding.knows_all_operations(model)
+        for layer in layers
     )
+
+
+def is_slow_to_compile(model: Any) -> bool:
+    layers = keras_internals.all_layers(model)
+    return convolves(model) or any(type(layer).__name__ in _SLOW_TO_COMPILE for layer in layers)
+
+
+def looks_up_ids(model: Any) -> bool:
+    return any(type(layer) is keras.layers.Embedding for layer in keras_internals.all_layers(model))
 
 
 def has_only_stock_parts(model: Any) -> bool:
@@ -64,6 +86,12 @@ def convolves(model: Any) -> bool:
     return any(len(weight.shape) >= 4 for weight in model.weights) or any(
         "Conv" in type(layer).__name__ for layer in keras_internals.all_layers(model)
     )
+
+
+def _is_worth_a_long_compile(model: Any) -> bool:
+    shapes = [tensor.shape[1:] for tensor in getattr(model, "inputs", None) or ()]
+    has_one_shape = bool(shapes) and all(None not in shape for shape in shapes)
+    return has_one_shape and kernels.may_replace(model) and not kernels.is_tiny(model)
 
 
 def _is_stock(value: Any) -> bool:

@@ -1,25 +1,53 @@
 """Faster CPU code for stock Keras layers, with the same values within rounding."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
-import keras
+from keras import layers
 
-from fedtrain.backends.tensorflow import graphs
-from fedtrain.backends.tensorflow.kernels import images, lstm
+from fedtrain.backends.tensorflow import graphs, internals
+from fedtrain.backends.tensorflow.kernels import embedding, group_norm, images, products, recurrent
 from fedtrain.models.keras_internals import all_layers, is_keras_2
+
+_FEWEST_WEIGHTS = 3000
+
+
+def is_tiny(model: Any) -> bool:
+    """Tells whether compiling most kinds of layer would take longer than it is likely to save."""
+    return sum(math.prod(weight.shape) for weight in model.weights) < _FEWEST_WEIGHTS
+
+
+def may_replace(layer: Any) -> bool:
+    return not (is_keras_2() or graphs.has_gpu()) and layer.dtype_policy.name == "float32"
 
 
 def accelerate(model: Any) -> None:
     """Swaps the faster code into a private copy of a model. Subclassed layers keep their own."""
-    if is_keras_2() or graphs.has_gpu():
-        return
-    for layer in all_layers(model):
-        if layer.compute_dtype != "float32":
+    tiny = is_tiny(model)
+    for layer in filter(may_replace, all_layers(model)):
+        kind = type(layer)
+        if kind is layers.Conv2D and images.covers_convolution(layer):
+            _replace(layer, "call", images.convolve)
+        elif kind is layers.MaxPooling2D and images.covers_pooling(layer):
+            _replace(layer, "call", images.max_pool)
+        elif kind is layers.Embedding:
+            _replace(layer, "call", embedding.look_up)
+        elif tiny and kind is not layers.LSTM:
             continue
-        if type(layer) is keras.layers.LSTM and lstm.covers(layer):
-            layer.inner_loop = functools.partial(lstm.inner_loop, layer)
-        elif type(layer) is keras.layers.Conv2D and images.covers_convolution(layer):
-            layer.call = functools.partial(images.convolve, layer)
-        elif type(layer) is keras.layers.MaxPooling2D and images.covers_pooling(layer):
-            layer.call = functools.partial(images.max_pool, layer)
+        elif recurrent.covers(layer):
+            _replace(layer, "inner_loop", recurrent.inner_loop)
+        elif kind is layers.GroupNormalization and group_norm.covers(layer):
+            _replace(layer, "call", group_norm.normalize)
+        elif kind is layers.Dense:
+            _replace(layer, "call", products.dense)
+
+
+def _replace(layer: Any, name: str, faster: Callable[..., Any]) -> None:
+    def method(layer: Any, *arguments: Any, **options: Any) -> Any:
+        # A tape is the model's own, whose gradient is differentiated in turn. Ours cannot be.
+        chosen = getattr(type(layer), name) if internals.is_taped() else faster
+        return chosen(layer, *arguments, **options)
+
+    setattr(layer, name, functools.partial(method, layer))

@@ -1,6 +1,5 @@
 """Convolution and max pooling with fewer passes over the feature maps."""
 
-import math
 from typing import Any
 
 import keras
@@ -8,14 +7,13 @@ import tensorflow as tf
 
 from fedtrain.backends.tensorflow.graphs import leading, num_rows, pad_rows, xla_function
 from fedtrain.backends.tensorflow.internals import is_in_xla
-from fedtrain.backends.tensorflow.kernels import winograd
+from fedtrain.backends.tensorflow.kernels import patches, winograd
 from fedtrain.models.keras_internals import num_calls
 
 _LARGEST_WINDOW = 16  # Each place in the window adds code to compile.
-_LARGEST_PATCH = 32  # Values under the kernel. Each is a copy of the image.
 
 
-def is_fast_in_xla(layer: Any) -> bool:
+def is_fast_in_xla(layer: Any, may_compile_long: bool) -> bool:
     """Whether this is a convolution or pooling for which XLA's own, slow code is not needed."""
     if num_calls(layer) != 1 or layer.compute_dtype != "float32":
         return False
@@ -24,37 +22,28 @@ def is_fast_in_xla(layer: Any) -> bool:
     return (
         type(layer) is keras.layers.Conv2D
         and covers_convolution(layer)
-        and (_has_small_patches(layer) or winograd.is_faster(layer, layer.input.shape))
+        and patches.covers(layer, layer.input.shape)
+        and (
+            patches.are_small(layer)
+            or winograd.tiling_for(layer, layer.input.shape) is not None
+            or (may_compile_long and patches.are_worth_copying(layer))
+        )
     )
 
 
 def covers_convolution(layer: Any) -> bool:
-    return bool(layer.use_bias and layer.data_format == "channels_last")
+    return bool(layer.data_format == "channels_last")
 
 
 def convolve(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
     """Stands in for `Conv2D.call`, whose plain addition TensorFlow does not fuse."""
-    if winograd.is_faster(layer, inputs.shape):
-        outputs = winograd.convolve(inputs, layer.kernel, layer.padding)
-    elif _has_small_patches(layer) and is_in_xla():
-        outputs = _product_of_patches(layer, inputs)
+    if tiling := winograd.tiling_for(layer, inputs.shape):
+        outputs = winograd.convolve(inputs, layer.kernel, tiling)
+    elif is_in_xla() and patches.covers(layer, inputs.shape):
+        outputs = patches.convolve(layer, inputs)
     else:
         outputs = layer.convolution_op(inputs, layer.kernel)
-    return layer.activation(tf.nn.bias_add(outputs, layer.bias))
-
-
-def _has_small_patches(layer: Any) -> bool:
-    is_plain = layer.strides == layer.dilation_rate == (1, 1) and layer.groups == 1
-    return is_plain and math.prod(layer.kernel.shape[:3]) <= _LARGEST_PATCH
-
-
-def _product_of_patches(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
-    tall, wide = layer.kernel_size
-    if layer.padding == "same":
-        inputs = tf.pad(inputs, [[0, 0], *([(n - 1) // 2, n // 2] for n in (tall, wide)), [0, 0]])
-    down, across = inputs.shape[1] - tall + 1, inputs.shape[2] - wide + 1
-    shifts = [inputs[:, i : i + down, j : j + across] for i in range(tall) for j in range(wide)]
-    return tf.tensordot(tf.concat(shifts, -1), tf.reshape(layer.kernel, [-1, layer.filters]), 1)
+    return layer.activation(tf.nn.bias_add(outputs, layer.bias) if layer.use_bias else outputs)
 
 
 def covers_pooling(layer: Any) -> bool:
