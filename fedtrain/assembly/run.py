@@ -44,6 +44,7 @@ def run(
     views: Iterable[View] = (),
     warm_start: Callable[[Checkpoint], Checkpoint] | None = None,
     started_at: float | None = None,
+    read_ahead: reading.ReadAhead | None = None,
     **checkpoint_flags: Any,
 ) -> Any:
     """Runs any process up to `total_rounds`, from the newest sound checkpoint if there is one.
@@ -65,6 +66,7 @@ def run(
       views: Internal. Files and displays that follow the run, besides results.csv.
       warm_start: Internal. Changes how a run begins. Not called once it has checkpoints.
       started_at: Internal. The `time.monotonic()` that `max_wall_secs` counts from.
+      read_ahead: Internal. The checkpoint to resume from, if the caller has read it already.
       **checkpoint_flags: The flags that say when to save and what to keep, such as
         `rounds_per_checkpoint`, `keep_checkpoints` and `on_corrupt`.
 
@@ -112,6 +114,7 @@ def run(
         views=views,
         warm_start=warm_start,
         started_at=started_at,
+        read_ahead=read_ahead,
         read_foreign=saved_models.read_checkpoint,
         changeable=_changeable_part(process),
         as_numpy=on_host if uses_gpu else lambda state: state,

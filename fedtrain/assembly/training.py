@@ -33,7 +33,7 @@ from fedtrain.assembly.warm_start import WarmStart
 from fedtrain.backends.protocol import Backend
 from fedtrain.checkpoint import changes, reading
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.errors import ForeignCheckpointError, IncompatibleCheckpointError
+from fedtrain.checkpoint.errors import IncompatibleCheckpointError
 from fedtrain.checkpoint.settings import WarmStartSettings
 from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.core.arguments import plain
@@ -82,16 +82,15 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     folder = config.folder  # Before any code of the user's can change the working directory.
     prefix = reading.prefix_in_use(folder, config.checkpoints.checkpoint_prefix)
     given = {**given, "checkpoint_prefix": prefix}
-    config, data, settings, newest, source = _prepare(given, objects)
+    config, data, settings, ahead, source = _prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
     profiles = _profiles(config, data, settings)
     attackers = config.method.attackers(seed, data.train)
-    if plan := _privacy_plan(config, data, newest, source):
+    if plan := _privacy_plan(config, data, ahead.checkpoint, source):
         config = dataclasses.replace(config, method=plan.applied_to(config.method))
         settings |= privacy.settings_of(config.method)
-    saved = newest.config if newest else {}
-    del newest  # It holds a whole state.
+    saved = ahead.checkpoint.config if ahead.checkpoint else {}
     model_fn = ModelFn(objects.model or settings["model"][0], data.task)
 
     backend = process.start_backend(config.backend, config.engine)
@@ -104,10 +103,11 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     settings["clients_per_block"] = config.to_check(saved)["clients_per_block"]
     _log.info("%s", describe_settings(config, given, settings, model))
     devices.announce(config, backend)
-    hooks, views = build_hooks(config, backend, data, model_fn, objects.hooks or (), attackers)
+    shared_fn = (lambda: model) if _one_model_serves_all(config) else model_fn
+    hooks, views = build_hooks(config, backend, data, shared_fn, objects.hooks or (), attackers)
     with contextlib.ExitStack() as stack:
         built, client_datasets_fn = _process(
-            config, backend, data, model_fn, cohort_fn, profiles, attackers, stack
+            config, backend, data, shared_fn, cohort_fn, profiles, attackers, stack
         )
         return run(
             built,
@@ -121,13 +121,14 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
             views=[SettingsFiles(), *views, Progress(), FinalModel(model)],
             warm_start=functools.partial(_begin_from, source, model_fn, plan) if source else None,
             started_at=started_at,
+            read_ahead=ahead,
             **values_of(config.checkpoints),
         )
 
 
 def _prepare(
     given: Mapping[str, Any], objects: Objects
-) -> tuple[Config, FederatedData, dict[str, Any], Checkpoint | None, WarmStart | None]:
+) -> tuple[Config, FederatedData, dict[str, Any], reading.ReadAhead, WarmStart | None]:
     """Returns the whole config, the data, its settings, and any checkpoint and warm start.
 
     The flags alone say where the run is. A warm start and the data then give further defaults.
@@ -139,7 +140,8 @@ def _prepare(
     prefixes = own_classes.prefixes_in(config.method.flags())
     if not all(name.startswith(prefixes) for name in config.class_flags):
         _own_instances(config, objects)  # Refuses a misspelt flag before the data can miss it.
-    saved = _newest_checkpoint(config)
+    ahead = reading.ReadAhead(config.folder, config.checkpoints.checkpoint_prefix)
+    saved = ahead.checkpoint
     source = _warm_start(config, saved)
     data = _load_data(config, objects, saved, source)
     own = _own_instances(config, objects)
@@ -160,7 +162,17 @@ def _prepare(
     if saved:
         _check_settings(saved, settings, config.checkpoints.allow_config_change)
         settings |= _origin(saved, settings)
-    return config, data, settings, saved, source
+    return config, data, settings, ahead, source
+
+
+def _one_model_serves_all(config: Config) -> bool:
+    """Training only traces a model, so evaluation and the final save can put weights in it.
+
+    Other engines' workers build their own, JAX's code for training would slow evaluation, and the
+    majority baseline overwrites a model's weights to begin with.
+    """
+    is_local = config.engine.engine == "local" and config.backend.backend == "tensorflow"
+    return is_local and config.run.baseline != "majority"
 
 
 def _profiles(config: Config, data: FederatedData, settings: dict[str, Any]) -> Profiles | None:
@@ -319,13 +331,6 @@ def _check_is_not_overwritten(config: Config) -> None:
             f"--model={config.run.model} is where this run would write its own model. "
             "Choose another --exp_name."
         )
-
-
-def _newest_checkpoint(config: Config) -> Checkpoint | None:
-    try:
-        return reading.find_checkpoint(config.folder, prefix=config.checkpoints.checkpoint_prefix)
-    except ForeignCheckpointError:  # The loop reads it, or says why it cannot.
-        return None
 
 
 def _warm_start(config: Config, saved: Checkpoint | None) -> WarmStart | None:

@@ -1,10 +1,12 @@
 """Starts a backend by its name. Until then no framework is imported."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
 
 from fedtrain.backends.protocol import Backend
+from fedtrain.core import garbage
 from fedtrain.core.errors import UsageError
 from fedtrain.models import building
 
@@ -26,7 +28,8 @@ def start(name: str, kernel_threads: int = 1, workers: int | None = None) -> Bac
         raise UsageError(_HOW_TO_INSTALL[name])
     building.keep_callers_generators()  # Importing a framework may draw from them.
     module = importlib.import_module(f"fedtrain.backends.{name}.backend")
-    backend = module.start(kernel_threads, workers)
+    with contextlib.nullcontext() if of_loaded_keras() else garbage.long_lived():
+        backend = module.start(kernel_threads, workers)
     _check_keras_is_on(name)  # Keras 2 cannot be told.
     building.keep_callers_keras_state()
     return backend

@@ -12,6 +12,7 @@ from fedtrain.checkpoint import changes, recovery
 from fedtrain.checkpoint.array_file import Workspace
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.loading import Needs
+from fedtrain.checkpoint.reading import ReadAhead
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.shelf import Shelf
 from fedtrain.checkpoint.snapshot import Changeable, Sharing, Snapshot
@@ -40,9 +41,11 @@ class Checkpointer:
         read_foreign: ForeignReader,
         changeable: Changeable = lambda state: state,
         client_slots: Sequence[str] = (),
+        read_ahead: ReadAhead | None = None,
     ) -> None:
         """`client_slots` are the parts of a state's `algorithm_state` that are by client id."""
-        self._sharing, self._client_slots = Sharing(Shelf(folder), changeable), client_slots
+        self._sharing = Sharing(read_ahead.shelf if read_ahead else Shelf(folder), changeable)
+        self._client_slots, self._read_ahead = client_slots, read_ahead
         self._settings, self._read_foreign = settings, read_foreign
         every, rounds = settings.keep_every, settings.rounds_per_checkpoint
         if every and (not rounds or every % rounds):
@@ -93,6 +96,7 @@ class Checkpointer:
             ),
             check=check,
             needs=Needs(shelf=self._sharing.shelf),
+            newest=self._read_ahead.take_if_newest(self.store) if self._read_ahead else None,
         )
         if checkpoint:
             self._newest_round = checkpoint.round_num

@@ -46,6 +46,7 @@ class Checkpoint:
     hook_roster: dict[str, Any] | None = None  # See loop/hook_names.py.
     before_hooks: dict[str, Any] | None = None  # See loop/last_evaluation.py.
     path: str | None = None  # Where it was read from.
+    digest: str | None = None  # Of the manifest there, which has those of the other files.
 
     @property
     def settings(self) -> dict[str, Any]:

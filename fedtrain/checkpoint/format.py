@@ -84,7 +84,8 @@ def read(
             "Rename it to match, or move it out of the run folder."
         )
     round_num = saved_round if round_num is None else round_num
-    return Checkpoint(**fields, round_num=round_num, history=history, path=path)
+    source = {"path": path, "digest": members["digest"]}
+    return Checkpoint(**fields, **source, round_num=round_num, history=history)
 
 
 def read_manifest(folder: RunFolder, name: str) -> dict[str, Any]:

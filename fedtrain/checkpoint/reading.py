@@ -1,5 +1,6 @@
 """Reads runs and checkpoints without taking the lock or changing anything."""
 
+import contextlib
 import logging
 import os
 import re
@@ -8,11 +9,16 @@ from collections.abc import Iterator
 from fedtrain.checkpoint import format, manifest
 from fedtrain.checkpoint.array_file import ARRAYS
 from fedtrain.checkpoint.contents import Checkpoint
-from fedtrain.checkpoint.errors import CorruptCheckpointError, NoCheckpointError
+from fedtrain.checkpoint.errors import (
+    CorruptCheckpointError,
+    ForeignCheckpointError,
+    NoCheckpointError,
+)
 from fedtrain.checkpoint.history import HISTORY
 from fedtrain.checkpoint.loading import A_LOOK, EVERYTHING, Needs
 from fedtrain.checkpoint.recovery import find_newest_sound
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
+from fedtrain.checkpoint.shelf import Shelf
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.core.errors import FedtrainError
 from fedtrain.core.retries import with_retries
@@ -66,6 +72,33 @@ def find_checkpoint(
     By default its clients' states can be read only while its folder is there.
     """
     return find_newest_sound(open_store(open_folder(location), prefix), needs=needs)[0]
+
+
+class ReadAhead:
+    """A run's newest sound checkpoint, read before the folder is locked and handed over after.
+
+    Attributes:
+      checkpoint: None if the run has none of ours, and once it has been taken.
+      shelf: Holds the states of its clients.
+    """
+
+    def __init__(self, folder: RunFolder, prefix: str) -> None:
+        self.shelf, self.checkpoint = Shelf(folder), None
+        with contextlib.suppress(ForeignCheckpointError):  # The loop reads it, or says why not.
+            self.checkpoint = find_checkpoint(folder, prefix=prefix, needs=Needs(shelf=self.shelf))
+
+    def take_if_newest(self, store: CheckpointStore) -> Checkpoint | None:
+        """Returns None if another job has saved meanwhile, or there is damage to clear away."""
+        checkpoint, self.checkpoint = self.checkpoint, None  # It holds a whole state.
+        if not checkpoint or not (names := store.names()):
+            return None
+        _, newest = names[-1]
+        try:
+            digest = format.read_manifest(store.folder, newest)["digest"]
+        except (FedtrainError, OSError):
+            return None
+        is_same = (checkpoint.path, checkpoint.digest) == (store.folder.location(newest), digest)
+        return checkpoint if is_same else None
 
 
 def is_checkpoint(folder: RunFolder) -> bool:

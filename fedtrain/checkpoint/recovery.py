@@ -64,14 +64,15 @@ def recover(
     read_foreign: _ForeignReader | None = None,
     check: Callable[[Checkpoint | None], None] = lambda saved: None,
     needs: Needs = EVERYTHING,
+    newest: Checkpoint | None = None,
 ) -> Checkpoint | None:
     """Returns what `accept` makes of the newest sound checkpoint, or None to start afresh.
 
     `accept` raises if the checkpoint is not for this run. `check` is given it as it was
     saved, an empty one if ours are all damaged, or None; it may raise too. The caller
-    holds the folder's lock.
+    holds the folder's lock, and gives `newest` if it has read that already.
     """
-    saved, damaged = find_newest_sound(store, read_foreign, needs)
+    saved, damaged = (newest, []) if newest else find_newest_sound(store, read_foreign, needs)
     checkpoint = saved and accept(saved)
     check(saved or (Checkpoint(None) if any(damage.is_ours for damage in damaged) else None))
     _check_that_falling_back_is_safe(store, settings, checkpoint, damaged)

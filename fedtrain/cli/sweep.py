@@ -1,13 +1,11 @@
 """`fedtrain sweep`: a grid of runs, which carries on where the same command left off."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
@@ -16,6 +14,7 @@ from fedtrain.assembly import config
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.cli import flags
+from fedtrain.core import garbage
 from fedtrain.core.csv_text import csv_bytes
 from fedtrain.core.errors import UsageError
 from fedtrain.core.machine import nvidia_gpus, share_of_cores
@@ -240,18 +239,6 @@ def _run_all(
     on_machine.run_locally(jobs, cards.deal(gpus, parallel), on_end)
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pauses the collector, which would scan thousands of cells' results and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _finish(
     files: OwnFiles, cells: Sequence["Cell"], outcomes: Sequence[Outcome], status: int
 ) -> int:
@@ -261,7 +248,7 @@ def _finish(
 
     folder = files.folder
     troubled = {outcome.name for outcome in outcomes if outcome.status}
-    with _without_garbage_collection():
+    with garbage.not_collected():
         runs = load_cells(folder, _plan_of(cells), config.with_later_defaults, outdated=troubled)
         groups = comparison.group_runs(runs)
         table = summaries.summary(groups, comparison.headline_metric(comparison.columns_of(groups)))

@@ -13,6 +13,7 @@ import numpy as np
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.checkpointer import Checkpointer, ForeignReader, NoCheckpoints
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.reading import ReadAhead
 from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.checkpoint.snapshot import Changeable
 from fedtrain.core import nest
@@ -39,6 +40,7 @@ def run(
     views: Iterable[View],
     warm_start: Callable[[Checkpoint], Checkpoint] | None,
     started_at: float | None,
+    read_ahead: ReadAhead | None,
     read_foreign: ForeignReader,
     changeable: Changeable,
     as_numpy: Callable[[Any], Any],
@@ -50,13 +52,10 @@ def run(
         stack.enter_context(preemption)
         hook_list = stack.enter_context(Hooks(hooks, as_numpy))
         with preemption.interruptible():
-            saver = (
-                stack.enter_context(
-                    Checkpointer(folder, settings, read_foreign, changeable, client_slots)
-                )
-                if folder
-                else NoCheckpoints()
-            )
+            saver: Checkpointer | NoCheckpoints = NoCheckpoints()
+            if folder:
+                options = settings, read_foreign, changeable, client_slots, read_ahead
+                saver = stack.enter_context(Checkpointer(folder, *options))
             fresh = _fresh_run(process, total_rounds, config, assets, environment)
         job = _Job(process, client_datasets_fn, hook_list, saver, preemption, latest=fresh)
         del fresh  # It holds a whole state.

@@ -12,7 +12,9 @@ from fedtrain.models import keras_internals
 
 class TensorFlowModel(PureModel):
     def try_out(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        return function(*tf.nest.map_structure(tf.convert_to_tensor, arrays))
+        specs = tf.nest.map_structure(lambda a: tf.TensorSpec.from_tensor(tf.constant(a)), arrays)
+        traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        return traced.structured_outputs
 
     def differentiate(
         self, function: Callable[[Arrays], tuple[Any, Any]], weights: Arrays

@@ -143,8 +143,9 @@ class TensorFlowScorer:
 
 
 def _trace(function: Any, *specs: Any) -> Any:
-    with KERAS_LOCK:
-        return tf.function(function).get_concrete_function(*specs)
+    with KERAS_LOCK:  # Only Keras 2 lets a layer branch on a tensor's value in plain Python.
+        traced = tf.function(function, autograph=keras_internals.is_keras_2())
+        return traced.get_concrete_function(*specs)
 
 
 def _with_masks(outputs: Any, masks: Any, rows: slice) -> Any:

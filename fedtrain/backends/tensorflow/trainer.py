@@ -135,9 +135,8 @@ class TensorFlowTrainer(Trainer):
                 specs = [
                     tf.TensorSpec(metric.shape, metric.dtype) for metric in model.state.metrics
                 ]
-                self._metric_results = tf.function(model.metric_results).get_concrete_function(
-                    specs
-                )
+                results = tf.function(model.metric_results, autograph=False)
+                self._metric_results = results.get_concrete_function(specs)
                 kernels.accelerate(self._keras_model)
             return self._model
 
