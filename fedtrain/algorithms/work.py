@@ -45,7 +45,16 @@ class ClientWork:
     @property
     def is_plain_mean(self) -> bool:
         """Whether a backend may sum the clients' changes by itself, and call no method."""
-        is_plain = self.is_summed and self.aggregator.is_plain_mean and not self.split.personal
+        return self._only_trains and self.aggregator.is_plain_mean
+
+    @functools.cached_property
+    def lone_clip(self) -> float | None:
+        """If a backend may do so after clipping each change's norm, the bound."""
+        return self.aggregator.lone_clip(self.aggregator_state) if self._only_trains else None
+
+    @property
+    def _only_trains(self) -> bool:
+        is_plain = self.is_summed and not self.split.personal
         return is_plain and has_mark(self.algorithm.client_update, only_trains)
 
     @property

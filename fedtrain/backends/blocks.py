@@ -4,20 +4,29 @@ A block's clients are summed in order, and so are the blocks. Neither the number
 their speed has a say in the split, so they change no bit.
 """
 
+import math
 from collections.abc import Sequence
 
 from fedtrain.data.clients import Client
 
 MOST_CLIENTS = 16  # In one block, whose examples are all in memory at once.
 _FEWEST_BLOCKS = 12  # Where the cohort has that many clients. It divides by 2, 3, 4 and 6.
+# Starting a block takes about as long as ten million products of a weight and an example do. So
+# dozens of clients that would make twelve blocks of less than this make four.
+_FEWEST_PRODUCTS, _FEWEST_CHEAP_BLOCKS = 64_000_000, 4
 _MOST_EXAMPLES = 512  # In a block of several clients. More would leave large machines idle.
 _MANY_BLOCKS = 1000  # Past this many, blocks grow, since each sends a model's worth of bytes.
 
 
-def blocks_by_examples(cohort: Sequence[Client]) -> list[list[Client]]:
-    """Groups small clients and puts large ones first, so that workers finish together."""
-    total = sum(client.num_examples for client in cohort)
-    share = max(min(total / _FEWEST_BLOCKS, _MOST_EXAMPLES), total / _MANY_BLOCKS)
+def blocks_by_examples(cohort: Sequence[Client], products: float = math.inf) -> list[list[Client]]:
+    """Groups small clients and puts large ones first, so that workers finish together.
+
+    `products` are those of the model's pass over one example, where that is known.
+    """
+    total, fewest = sum(client.num_examples for client in cohort), _FEWEST_BLOCKS
+    if len(cohort) >= 2 * fewest and total * products < fewest * _FEWEST_PRODUCTS:
+        fewest = _FEWEST_CHEAP_BLOCKS
+    share = max(min(total / fewest, _MOST_EXAMPLES), total / _MANY_BLOCKS)
     blocks: list[list[Client]] = []
     examples = 0
     for client in _largest_first(cohort):

@@ -1,5 +1,7 @@
 """Which layer holds each of a model's weights."""
 
+import contextlib
+import math
 from typing import Any
 
 from fedtrain.models import keras_internals
@@ -9,3 +11,13 @@ def holders(model: Any) -> dict[int, Any]:
     """Returns the innermost layer that has each variable, by the variable's id."""
     layers = keras_internals.all_layers(model)  # A layer comes before those inside it.
     return {id(variable): layer for layer in layers for variable in layer.weights}
+
+
+def products_an_example(model: Any) -> float:
+    """Counts the weights of a model that uses each once an example, and is infinite for others."""
+    for layer in {id(layer): layer for layer in holders(model).values()}.values():
+        with contextlib.suppress(AttributeError, ValueError):  # A subclassed model does not say.
+            if len(layer.input.shape) == len(layer.output.shape) == 2:
+                continue
+        return math.inf
+    return sum(math.prod(weight.shape) for weight in model.weights)

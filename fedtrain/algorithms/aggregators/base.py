@@ -84,6 +84,14 @@ class Link:
         """
         return update, {}
 
+    def clip_norm(self, state: Any) -> float | None:
+        """Returns the bound, if all that `prepare` does is to clip an update's norm to it."""
+        return None
+
+    def counts_at(self, state: Any, norm: Any) -> dict[str, Any]:
+        """For such a link, returns the counts of `prepare`, given the norm before clipping."""
+        return {}
+
     def initial_client_state(self, weights: Arrays) -> Any:
         """Returns what `prepare_for` is given for a client that it has not seen."""
         return None

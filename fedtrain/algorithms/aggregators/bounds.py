@@ -73,11 +73,16 @@ class Clipping(Link):
         return self.quantile.initial
 
     def prepare(self, state: float, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
-        bound = self.norm or state
-        update, norm = clip_by_norm(update, bound)
-        return update, {"below": norm <= state, "clipped": norm > bound}
+        update, norm = clip_by_norm(update, self.clip_norm(state))
+        return update, self.counts_at(state, norm)
+
+    def clip_norm(self, state: float) -> float:
+        return self.norm or state
+
+    def counts_at(self, state: float, norm: Any) -> dict[str, Any]:
+        return {"below": norm <= state, "clipped": norm > self.clip_norm(state)}
 
     def advance(self, state: float, updates: Updates) -> tuple[float, dict[str, float]]:
         clipped = int(updates.counts.get("clipped", 0))
-        metrics = {"clipping_norm": self.norm or state, "clipped_count": clipped}
+        metrics = {"clipping_norm": self.clip_norm(state), "clipped_count": clipped}
         return self.quantile.follow(state, updates), metrics

@@ -1,7 +1,7 @@
 """Runs the links of an aggregator in order, and keeps their states and counts apart."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,18 @@ class Chain:
     @property
     def is_plain_mean(self) -> bool:
         return not self.stages and self.combiner.is_weighted_mean
+
+    def lone_clip(self, states: States) -> float | None:
+        """Returns the bound, if the one thing that is done to each update is to clip its norm."""
+        first, *others = self.links
+        is_alone = all(isinstance(link, Mean) for link in others)
+        return first.clip_norm(states[first.name]) if is_alone else None
+
+    def counts_after_lone_clip(self, states: States, norms: Sequence[float]) -> dict[str, float]:
+        """Returns the sums of the counts that `prepare` gives for updates of these norms."""
+        link = self.links[0]
+        each = [link.counts_at(states[link.name], norm) for norm in norms]
+        return {f"{link.name}/{key}": sum(counts[key] for counts in each) for key in each[0]}
 
     def states(self, saved: States, rounds_done: int) -> States:
         """Returns each link's state: the saved one, or a new one for a link that has none."""

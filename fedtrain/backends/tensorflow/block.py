@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from fedtrain.backends.batching import ClientBatches, rows_of_padding
+from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.passes import TrainingTotals
-from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage, add_scaled
+from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
 from fedtrain.data.clients import Examples, count_rows, join_rows, map_examples
+from fedtrain.models import weight_layers
 from fedtrain.models.building import KERAS_LOCK
 
 # XLA compiles once for each shape, so a call is given one of these numbers of batches, and skips
@@ -20,6 +23,18 @@ from fedtrain.models.building import KERAS_LOCK
 _STEPS_PER_CALL = (2, 8, 64)
 # Some layers take seconds to compile, which costs far more than copying unused batches does.
 _STEPS_PER_CALL_IF_SLOW_TO_COMPILE = (16,)
+# A block of several small clients is trained in one call, likewise.
+_FEWEST_SMALL_CLIENTS, _STEPS_OF_SMALL_CLIENTS = 4, (2, 4, 8, 16)
+_HUGE_BYTES = 64 << 20  # Of the weights. Then memory counts for more than a second trace does.
+
+
+class EachClient(NamedTuple):
+    first_step: Any  # Into the block's `step_starts`.
+    num_steps: Any
+    num_xla_steps: Any  # The leading steps, whose sizes XLA takes.
+    dropout_key: Any
+    weight: Any
+    clip: Any  # The bound on its update's norm.
 
 
 class BlockData(NamedTuple):
@@ -28,32 +43,40 @@ class BlockData(NamedTuple):
     examples: Any
     order: Any
     step_starts: Any  # Into `order`, with one more entry for the end.
-    client_starts: Any  # Into `step_starts`, likewise.
-    num_xla_steps: Any  # Each client's leading steps whose sizes XLA takes.
-    dropout_keys: Any
-    weights: Any
+    clients: EachClient
 
     @classmethod
     def of(
-        cls, clients: Sequence[ClientBatches], weights: Sequence[float], xla_sizes: range
+        cls,
+        clients: Sequence[ClientBatches],
+        weights: Sequence[float],
+        clip: float,
+        xla_sizes: range,
     ) -> "BlockData":
         first_rows = _starts([count_rows(one.examples) for one in clients])
         in_xla = [[*itertools.takewhile(xla_sizes.__contains__, one.sizes)] for one in clients]
         orders = [one.order + first for one, first in zip(clients, first_rows, strict=False)]
+        num_steps = [len(one.sizes) for one in clients]
         return cls(
             examples=join_rows(*(one.examples for one in clients)),
             order=np.concatenate(orders, dtype=np.int32),
             step_starts=_starts([size for one in clients for size in one.sizes]),
-            client_starts=_starts([len(one.sizes) for one in clients]),
-            num_xla_steps=np.array([*map(len, in_xla)], np.int32),
-            dropout_keys=np.array([one.dropout_key for one in clients]),
-            weights=np.array(weights, np.float32),
+            clients=EachClient(
+                first_step=_starts(num_steps[:-1]),
+                num_steps=np.array(num_steps, np.int32),
+                num_xla_steps=np.array([*map(len, in_xla)], np.int32),
+                dropout_key=np.array([one.dropout_key for one in clients]),
+                weight=np.array(weights, np.float32),
+                clip=np.full(len(clients), clip),
+            ),
         )
 
 
 class BlockTotals(NamedTuple):
     totals: TrainingTotals  # Summed over the clients, all but the metrics' times their weights.
-    losses: Any  # Each client's, times its examples. Spare places may follow.
+    # A row for each client, and perhaps spare ones: its loss times its examples, and its update's
+    # norm where that is clipped.
+    outcomes: Any
 
 
 class StackedBatches(NamedTuple):
@@ -71,8 +94,8 @@ class BlockFunction:
     true size outside XLA.
     """
 
-    def __init__(self, steps: LocalSteps, examples: Examples) -> None:
-        self._steps = steps
+    def __init__(self, steps: LocalSteps, examples: Examples, clips: bool = False) -> None:
+        self._steps, self._clips = steps, clips
         model, size = steps.model.model, steps.setup.local.batch_size
         uses_xla = xla_rule.uses_xla(model, size)
         self._spare_batches = rows_of_padding(examples) // abs(size)
@@ -89,19 +112,31 @@ class BlockFunction:
         lengths = _STEPS_PER_CALL_IF_SLOW_TO_COMPILE if is_slow else _STEPS_PER_CALL
         longest = 1 << (max(self._spare_batches, 1).bit_length() - 1)
         self._lengths = tuple(sorted({min(length, longest) for length in lengths}))
+        self._is_huge = 4 * sum(math.prod(w.shape) for w in steps.model.trainable) >= _HUGE_BYTES
+        self._is_dense = math.isfinite(weight_layers.products_an_example(model))
+        self._small_lengths = [
+            length
+            for length in _STEPS_OF_SMALL_CLIENTS
+            if MOST_CLIENTS * length <= self._spare_batches
+        ]
         self._functions: dict[Callable[..., Any], graphs.Function] = {}
 
     def __call__(
-        self, message: ServerMessage, clients: Sequence[ClientBatches], weights: Sequence[float]
+        self,
+        message: ServerMessage,
+        clients: Sequence[ClientBatches],
+        weights: Sequence[float],
+        clip: float,
     ) -> BlockTotals:
-        found = self._call(message, BlockData.of(clients, weights, self._xla_sizes))
-        if self._looks_up_in_xla and not np.isfinite(internals.view(found.losses)).all():
+        found = self._call(message, BlockData.of(clients, weights, clip, self._xla_sizes))
+        if self._looks_up_in_xla and not np.isfinite(internals.view(found.outcomes)).all():
             # If an id out of range is the cause, the same steps outside XLA raise an error.
-            self._call(message, BlockData.of(clients, weights, range(0)))
+            self._call(message, BlockData.of(clients, weights, clip, range(0)))
         return found
 
     def _call(self, message: ServerMessage, arrays: BlockData) -> BlockTotals:
-        data = BlockData(*map_examples(internals.borrow, arrays))
+        *shared, each = map_examples(internals.borrow, arrays)
+        data = BlockData(*shared, EachClient(*each))
         train = self._graph_code_for(arrays)
         with KERAS_LOCK:
             if train not in self._functions:
@@ -111,27 +146,67 @@ class BlockFunction:
         return self._functions[train](message, data)
 
     def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
-        return self._train_block
+        if self._is_huge and len(data.clients.weight) == 1:
+            return self._train_one_client
+        return self._train_small_clients if self._are_small(data.clients) else self._train_block
+
+    def _are_small(self, clients: EachClient) -> bool:
+        """Whether starting XLA for each of these clients would cost as much as their steps."""
+        return (
+            self._is_dense
+            and _FEWEST_SMALL_CLIENTS <= len(clients.weight) <= MOST_CLIENTS
+            and clients.num_xla_steps.sum() == clients.num_steps.sum()
+            and clients.num_steps.max() <= max(self._small_lengths, default=0)
+        )
 
     def _train_block(self, message: ServerMessage, data: BlockData) -> BlockTotals:
-        add_client, count = graphs.xla_function(self._add_client), tf.size(data.weights)
-        places = tf.range(count)
+        add_client, count = graphs.xla_function(self._add_client), tf.size(data.clients.weight)
+        places = tf.range(count)[:, None]
 
         def client(index: tf.Tensor, so_far: BlockTotals) -> BlockTotals:
-            local = self._train_client(message, data, index)
-            return BlockTotals(
-                add_client(so_far.totals, message, local, data.weights[index]),
-                tf.where(places == index, local.loss, so_far.losses),
-            )
+            each = at(data.clients, index)
+            local = self._train_client(message, data, each)
+            totals, outcome = add_client(so_far.totals, message, local, each)
+            return BlockTotals(totals, tf.where(places == index, outcome, so_far.outcomes))
 
-        start = BlockTotals(self._no_totals(message), tf.zeros_like(data.weights))
-        return graphs.repeat(client, 0, count, start)
+        return graphs.repeat(client, 0, count, self._no_clients(message, count))
+
+    def _train_one_client(self, message: ServerMessage, data: BlockData) -> BlockTotals:
+        """Saves two copies of the weights: a running sum, and XLA's output beside its input."""
+        each = at(data.clients, 0)
+        totals, outcome = self._weighted(message, self._train_client(message, data, each), each)
+        return BlockTotals(totals, outcome[None])
+
+    def _train_small_clients(self, message: ServerMessage, data: BlockData) -> BlockTotals:
+        return self._in_one_call(self._run_clients, message, data)
+
+    def _in_one_call(
+        self, run: Callable[..., BlockTotals], message: ServerMessage, data: BlockData
+    ) -> BlockTotals:
+        """Gives `run` the batches by client and step, with the last of each repeated as padding."""
+        count = tf.size(data.clients.weight)
+        clients = gather(data.clients, tf.minimum(tf.range(MOST_CLIENTS), count - 1))
+        steps = tf.range(round_up(tf.reduce_max(clients.num_steps), self._small_lengths))
+        steps = clients.first_step[:, None] + tf.minimum(steps, clients.num_steps[:, None] - 1)
+        return graphs.xla_function(run)(message, self._stack_batches(data, steps), clients, count)
+
+    def _run_clients(
+        self, message: ServerMessage, batches: StackedBatches, clients: EachClient, count: tf.Tensor
+    ) -> BlockTotals:
+        def client(index: tf.Tensor, so_far: BlockTotals) -> BlockTotals:
+            each = at(clients, index)
+            local = self._steps.start(message, each.dropout_key)
+            local = self._run_steps(message, local, at(batches, index), each.num_steps)
+            totals, outcome = self._add_client(so_far.totals, message, local, each)
+            return BlockTotals(totals, internals.with_row(so_far.outcomes, index, outcome))
+
+        return graphs.repeat(client, 0, count, self._no_clients(message, MOST_CLIENTS))
 
     def _train_client(
-        self, message: ServerMessage, data: BlockData, client: tf.Tensor
+        self, message: ServerMessage, data: BlockData, each: EachClient
     ) -> LocalState:
-        local = self._steps.start(message, data.dropout_keys[client])
-        first, end = data.client_starts[client], data.client_starts[client + 1]
+        local = self._steps.start(message, each.dropout_key)
+        first, end = each.first_step, each.first_step + each.num_steps
         longest = self._lengths[-1]
 
         def call_xla(index: tf.Tensor, local: LocalState) -> LocalState:
@@ -145,7 +220,7 @@ class BlockFunction:
             return self._steps.step(message, local, gather(data.examples, rows))
 
         if self._xla_sizes:
-            num_xla_steps = data.num_xla_steps[client]
+            num_xla_steps = each.num_xla_steps
             local = graphs.repeat(call_xla, 0, -(-num_xla_steps // longest), local)
             first += num_xla_steps
         return graphs.repeat(step, first, end, local)
@@ -171,21 +246,39 @@ class BlockFunction:
         examples, num_rows = at(batches, index)
         return steps.step(message, local, self._shaped(examples), num_rows if self._pads else None)
 
-    def _no_totals(self, message: ServerMessage) -> TrainingTotals:
+    def _no_clients(self, message: ServerMessage, count: Any) -> BlockTotals:
         start = self._steps.start(message, tf.zeros(2, tf.int64))
         totals = self._steps.totals(message, start)
-        return tf.nest.map_structure(lambda like: tf.zeros(like.shape, like.dtype), totals)
+        zeros = tf.nest.map_structure(lambda like: tf.zeros(like.shape, like.dtype), totals)
+        return BlockTotals(zeros, tf.zeros([count, 2], tf.float64))
 
     def _add_client(
-        self, totals: TrainingTotals, message: ServerMessage, local: LocalState, weight: tf.Tensor
-    ) -> TrainingTotals:
-        client = self._steps.totals(message, local)
-        weighted = tf.nest.map_structure(
-            lambda total, value: add_scaled([total], [value], weight)[0],
-            totals._replace(metric_sums=[]),
-            client._replace(metric_sums=[]),
-        )
-        return weighted._replace(metric_sums=add_scaled(totals.metric_sums, client.metric_sums, 1))
+        self, totals: TrainingTotals, message: ServerMessage, local: LocalState, each: EachClient
+    ) -> tuple[TrainingTotals, tf.Tensor]:
+        own, outcome = self._weighted(message, local, each)
+        return tf.nest.map_structure(tf.add, totals, own), outcome
+
+    def _weighted(
+        self, message: ServerMessage, local: LocalState, each: EachClient, more_squares: Any = 0.0
+    ) -> tuple[TrainingTotals, tf.Tensor]:
+        """Returns a client's terms of the block's totals, and its row of the outcomes.
+
+        `more_squares` are those of a part of its update that `local` does not have.
+        """
+        own, norm = self._steps.totals(message, local), tf.zeros([], tf.float64)
+        if self._clips:
+            squares = (tf.reduce_sum(tf.square(_at_least_float32(array))) for array in own.delta)
+            norm = tf.sqrt(sum(tf.cast(term, tf.float64) for term in squares) + more_squares)
+        others = _scaled(own._replace(delta=[], metric_sums=[]), each.weight)
+        delta = _scaled(own.delta, self._share(each, norm))
+        outcome = tf.stack([tf.cast(local.loss, tf.float64), norm])
+        return others._replace(delta=delta, metric_sums=own.metric_sums), outcome
+
+    def _share(self, each: EachClient, norm: tf.Tensor) -> tf.Tensor:
+        """Returns what an update of this norm is multiplied by in the sum."""
+        if not self._clips:
+            return each.weight
+        return tf.cast(each.weight, tf.float64) * each.clip / tf.maximum(norm, each.clip)
 
     def _stack_batches(self, data: BlockData, steps: tf.Tensor) -> StackedBatches:
         starts, ends = tf.gather(data.step_starts, steps), tf.gather(data.step_starts, steps + 1)
@@ -213,6 +306,14 @@ def at(nest: Any, index: tf.Tensor) -> Any:
 
 def gather(nest: Any, rows: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda array: tf.gather(array, rows), nest)
+
+
+def _scaled(nest: Any, factor: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda array: tf.cast(factor, array.dtype) * array, nest)
+
+
+def _at_least_float32(array: tf.Tensor) -> tf.Tensor:
+    return tf.cast(array, tf.float32) if array.dtype.size < 4 else array
 
 
 def _starts(sizes: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Trains blocks of clients with TensorFlow, one client after another."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
+from fedtrain.backends.blocks import blocks_by_examples
 from fedtrain.backends.contribution import Contribution, Unsummed, results_of
 from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
@@ -21,7 +23,8 @@ from fedtrain.backends.tensorflow.model import TensorFlowModel
 from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer
 from fedtrain.core import frozen
 from fedtrain.core.state import ModelWeights
-from fedtrain.data.clients import Examples, take_rows
+from fedtrain.data.clients import Client, Examples, take_rows
+from fedtrain.models import weight_layers
 from fedtrain.models.building import KERAS_LOCK, build_model, weights_of
 
 
@@ -29,12 +32,16 @@ class TensorFlowTrainer(Trainer):
     def __init__(self, setup: ClientSetup) -> None:
         self._keras_model = build_model(setup.model_fn, setup.seed, internals.borrow)
         super().__init__(setup, self.initial_weights())
+        self._products = weight_layers.products_an_example(self._keras_model)
         self._model: TensorFlowModel | None = None
         self._functions: dict[Hashable, BlockFunction] = {}
         self._message: tuple[ClientWork, ServerMessage] | None = None
 
     def initial_weights(self) -> ModelWeights:
         return weights_of(self._keras_model, shares_frozen=True)
+
+    def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
+        return blocks_by_examples(cohort, self._products)
 
     def run_pass(
         self, work: ClientWork, batches: ClientBatches, options: TrainOptions, start: Start
@@ -49,11 +56,20 @@ class TensorFlowTrainer(Trainer):
     def run_clients(
         self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
     ) -> Iterator[ClientResults]:
-        if not work.is_plain_mean:
+        if not work.is_plain_mean and work.lone_clip is None:
             yield from super().run_clients(work, block, states)
             return
-        for _, alike in itertools.groupby(block.usable, lambda batches: batches.layout):
-            yield from self._sum_plain_training(work, list(alike))
+        for _, group in itertools.groupby(block.usable, lambda batches: batches.layout):
+            if work.is_plain_mean:
+                yield from self._sum_plain_training(work, [*group])
+            elif results := self._sum_clipped(work, alike := [*group]):
+                yield results
+            else:  # On the host a huge update is clipped, and one that is not finite left out.
+                yield from super().run_clients(work, block._replace(usable=alike), states)
+
+    def finish(self, cohort: Sequence[Client], results: ClientResults) -> ClientResults:
+        self._message = None  # It would keep this round's weights in memory beside the next's.
+        return super().finish(cohort, results)
 
     def metric_values(self, examples: Examples, sums: Sequence[Any]) -> dict[str, float]:
         variables = self.model_for(examples).state.metrics
@@ -81,7 +97,7 @@ class TensorFlowTrainer(Trainer):
         self, work: ClientWork, clients: list[ClientBatches]
     ) -> ClientResults | None:
         weights = [batches.weight(work.weighting) for batches in clients]
-        totals, losses = self._train(TrainOptions(), self._message_of(work), clients, weights)
+        totals, losses, _ = self._train(TrainOptions(), self._message_of(work), clients, weights)
         if len(clients) == 1:
             norm, is_finite = checked_norm(totals.delta, weights[0])
             is_finite = is_finite and totals._replace(delta=[]).is_finite
@@ -93,28 +109,44 @@ class TensorFlowTrainer(Trainer):
         each = [Unsummed(loss, norm, len(c.order)) for loss, c in zip(losses, clients, strict=True)]
         return results_of(work, clients, sums, each)
 
+    def _sum_clipped(self, work: ClientWork, clients: list[ClientBatches]) -> ClientResults | None:
+        """Likewise, with each change clipped first. Returns None unless all is finite."""
+        weights, message = [c.weight(work.weighting) for c in clients], self._message_of(work)
+        totals, losses, norms = self._train(
+            TrainOptions(), message, clients, weights, work.lone_clip
+        )
+        if not (totals.is_finite and all(map(math.isfinite, norms))):
+            return None
+        counts = work.aggregator.counts_after_lone_clip(work.aggregator_state, norms)
+        sums = Contribution(totals.delta, {}, totals.statistics, counts, totals.metric_sums)
+        sizes = [len(batches.order) for batches in clients]
+        return results_of(work, clients, sums, [*map(Unsummed, losses, norms, sizes)])
+
     def _train(
         self,
         options: TrainOptions,
         message: ServerMessage,
         clients: Sequence[ClientBatches],
         weights: Sequence[float],
-    ) -> tuple[TrainingTotals, list[float]]:
+        clip: float | None = None,
+    ) -> tuple[TrainingTotals, list[float], list[float]]:
         """Returns what a `BlockFunction` does, as NumPy arrays and numbers."""
-        key = options, clients[0].layout, _layout(message.extras), bool(message.received)
+        clips = clip is not None
+        key = options, clips, clients[0].layout, _layout(message.extras), bool(message.received)
         with KERAS_LOCK:
             if key not in self._functions:
                 examples = clients[0].examples
                 steps = LocalSteps(self.model_for(examples), self.setup, options)
-                special = FirstDenseBlockFunction.find(steps, examples)
-                self._functions[key] = special or BlockFunction(steps, examples)
-        totals, losses = self._functions[key](message, clients, weights)
+                special = FirstDenseBlockFunction.find(steps, examples, clips)
+                self._functions[key] = special or BlockFunction(steps, examples, clips)
+        totals, outcomes = self._functions[key](message, clients, weights, clip or math.inf)
         delta, gradients, norms, statistics, metrics = totals
         moved = dict(zip(statistics, _views(statistics.values()), strict=True))
         totals = TrainingTotals(
             _views(delta), _views(gradients), _views(norms), moved, _views(metrics)
         )
-        return totals, internals.view(losses)[: len(clients)].tolist()
+        losses, update_norms = internals.view(outcomes)[: len(clients)].T.tolist()
+        return totals, losses, update_norms
 
     def _message_of(self, work: ClientWork) -> ServerMessage:
         """Returns the round's weights as tensors, converted once for all of its blocks."""
@@ -123,7 +155,9 @@ class TensorFlowTrainer(Trainer):
                 message = ServerMessage.of(work, self.initial_optimizer_state)
                 message = message._replace(learning_rate=np.float32(work.learning_rate))
                 lent = [frozen.lent(weight, internals.borrow) for weight in message.non_trainable]
-                self._message = work, _tensors(message._replace(non_trainable=lent))
+                trainable = [*map(internals.borrow, message.trainable)]
+                message = message._replace(trainable=trainable, non_trainable=lent)
+                self._message = work, _tensors(message)
             return self._message[1]
 
     def model_for(self, examples: Examples) -> TensorFlowModel:

@@ -25,10 +25,9 @@ from fedtrain.backends.tensorflow.block import (
     BlockData,
     BlockFunction,
     BlockTotals,
+    EachClient,
     StackedBatches,
     at,
-    gather,
-    round_up,
 )
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import Examples, arrays_of
@@ -43,9 +42,9 @@ class FirstDenseBlockFunction(BlockFunction):
     """Gives what a `BlockFunction` does, within rounding. Use `find`."""
 
     def __init__(
-        self, steps: LocalSteps, examples: Examples, before: list[Any], layer: Any
+        self, steps: LocalSteps, examples: Examples, clips: bool, before: list[Any], layer: Any
     ) -> None:
-        super().__init__(steps, examples)
+        super().__init__(steps, examples, clips)
         self._before, self._layer = before, layer
         size, trainable = steps.setup.local.batch_size, steps.model.trainable
         self._group_length = 1 << (_MOST_ROWS // size).bit_length() - 1
@@ -58,7 +57,9 @@ class FirstDenseBlockFunction(BlockFunction):
         self._offset_steps = dataclasses.replace(steps, model=model)
 
     @classmethod
-    def find(cls, steps: LocalSteps, examples: Examples) -> "FirstDenseBlockFunction | None":
+    def find(
+        cls, steps: LocalSteps, examples: Examples, clips: bool = False
+    ) -> "FirstDenseBlockFunction | None":
         """Returns None unless the method is exact and faster."""
         model, size = steps.model.model, steps.setup.local.batch_size
         if not steps.is_plain_sgd or not xla_rule.uses_xla(model, size):
@@ -81,16 +82,15 @@ class FirstDenseBlockFunction(BlockFunction):
             and _num_owners(layer.kernel, model) == 1
             and xla_rule.has_only_stock_parts(model)
         )
-        return cls(steps, examples, chain[:first], layer) if applies else None
+        return cls(steps, examples, clips, chain[:first], layer) if applies else None
 
     def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
-        are_many_and_small = (
-            MOST_CLIENTS // 2 <= len(data.weights) <= MOST_CLIENTS
-            and data.num_xla_steps.sum() == data.client_starts[-1]
-            and data.num_xla_steps.max() <= self._group_length
-            and MOST_CLIENTS * self._group_length <= self._spare_batches
+        can_share_kernel = (
+            self._are_small(data.clients)
+            and len(data.clients.weight) >= MOST_CLIENTS // 2
+            and data.clients.num_steps.max() <= self._group_length
         )
-        return self._train_small_clients if are_many_and_small else self._train_block
+        return self._train_on_one_kernel if can_share_kernel else super()._graph_code_for(data)
 
     def _run_steps(
         self,
@@ -114,26 +114,12 @@ class FirstDenseBlockFunction(BlockFunction):
 
         return graphs.repeat(group, 0, -(-num_steps // length), local)
 
-    def _train_small_clients(self, message: ServerMessage, data: BlockData) -> BlockTotals:
+    def _train_on_one_kernel(self, message: ServerMessage, data: BlockData) -> BlockTotals:
         """For a block of clients whose steps each fit in one group."""
-        count = tf.size(data.weights)
-        clients = tf.minimum(tf.range(MOST_CLIENTS), count - 1)
-        per_client = data.client_starts, data.num_xla_steps, data.dropout_keys, data.weights
-        firsts, num_steps, keys, weights = gather(per_client, clients)
-        lengths = [2**power for power in range(1, self._group_length.bit_length())]
-        steps = tf.range(round_up(tf.reduce_max(num_steps), lengths))
-        steps = firsts[:, None] + tf.minimum(steps, num_steps[:, None] - 1)
-        run = graphs.xla_function(self._run_small_clients)
-        return run(message, self._stack_batches(data, steps), num_steps, keys, weights, count)
+        return self._in_one_call(self._run_small_clients, message, data)
 
     def _run_small_clients(
-        self,
-        message: ServerMessage,
-        batches: StackedBatches,
-        num_steps: tf.Tensor,
-        dropout_keys: tf.Tensor,
-        weights: tf.Tensor,
-        count: tf.Tensor,
+        self, message: ServerMessage, batches: StackedBatches, clients: EachClient, count: tf.Tensor
     ) -> BlockTotals:
         """Every client starts from the server's kernel, so none needs a copy of it.
 
@@ -145,21 +131,25 @@ class FirstDenseBlockFunction(BlockFunction):
         message = message._replace(trainable=self._with_kernel(message.trainable))
 
         def client(index: tf.Tensor, so_far: tuple[Any, ...]) -> Any:
-            totals, losses, all_changes = so_far
-            local = self._steps.start(message, dropout_keys[index])
+            totals, outcomes, all_changes = so_far
+            each = at(clients, index)
+            local = self._steps.start(message, each.dropout_key)
             local, changes = self._run_group(
-                message, at(batches, index), inputs[index], products[index], num_steps[index], local
+                message, at(batches, index), inputs[index], products[index], each.num_steps, local
             )
+            squares = _squares_of_product(inputs[index], changes) if self._clips else 0.0
+            own, outcome = self._weighted(message, local, each, squares)
+            changes *= tf.cast(self._share(each, outcome[1]), tf.float32)
             return (
-                self._add_client(totals, message, local, weights[index]),
-                internals.with_row(losses, index, local.loss),
-                internals.with_row(all_changes, index, weights[index] * changes),
+                tf.nest.map_structure(tf.add, totals, own),
+                internals.with_row(outcomes, index, outcome),
+                internals.with_row(all_changes, index, changes),
             )
 
-        start = self._no_totals(message), tf.zeros(MOST_CLIENTS), tf.zeros_like(products)
-        totals, losses, changes = graphs.repeat(client, 0, count, start)
+        start = *self._no_clients(message, MOST_CLIENTS), tf.zeros_like(products)
+        totals, outcomes, changes = graphs.repeat(client, 0, count, start)
         delta = self._with_kernel(totals.delta, self._change_of_kernel(x, changes))
-        return BlockTotals(totals._replace(delta=delta), losses)
+        return BlockTotals(totals._replace(delta=delta), outcomes)
 
     def _run_group(
         self,
@@ -217,6 +207,16 @@ class FirstDenseBlockFunction(BlockFunction):
             yield
         finally:
             del vars(layer)["call"]
+
+
+def _squares_of_product(inputs: tf.Tensor, changes: tf.Tensor) -> tf.Tensor:
+    """Returns the sum of the squares of `inputs.T @ changes`, without that large product.
+
+    It is in float64, since the terms cancel where examples are alike.
+    """
+    left, right = (tf.cast(rows, tf.float64) for rows in (inputs, changes))
+    terms = tf.matmul(left, left, transpose_b=True) * tf.matmul(right, right, transpose_b=True)
+    return tf.abs(tf.reduce_sum(terms))
 
 
 def _chain_from_input(model: Any) -> list[Any]:
