@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gc
 import json
 import logging
 import os
@@ -68,6 +69,7 @@ def settings_of_the_process():
         "csv": csv.field_size_limit(),
         "numpy": np.geterr(),
         "folder": os.getcwd(),
+        "collector": (gc.isenabled(), gc.get_freeze_count() > 0),
     }
 
 
@@ -179,7 +181,7 @@ def test_overlapping_calls_are_undone_by_the_last():
 @pytest.mark.slow
 def test_the_first_call_which_starts_the_framework(tmp_path, backend):
     program = """
-        import json, logging, os, random
+        import gc, json, logging, os, random
         import numpy as np
         import fedtrain
         from tests.test_callers_process import CLIENTS, net, settings_of_the_process, train
@@ -193,6 +195,7 @@ def test_the_first_call_which_starts_the_framework(tmp_path, backend):
             return draws
 
         draws = search()
+        assert gc.isenabled() and not gc.get_freeze_count()
         before = settings_of_the_process()
         process = fedtrain.create_process(net)
         fedtrain.run(process, lambda _: CLIENTS, 2, "own")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtrain.core.arrays import is_numpy, library_of
+from fedtrain.core.arrays import is_numpy, library_of, read_only
 from fedtrain.core.device import HOST, Device, on_host
 from fedtrain.core.state import Arrays, ModelWeights
 from fedtrain.data.clients import Client
@@ -52,11 +52,14 @@ class ClientResults:
     # Where the weighted sums are added up, and where they, the deltas and the states may lie.
     device: Device = HOST
 
-    def add(self, other: "ClientResults") -> None:
-        """Adds `other` in place. Its arrays are only read."""
+    def add(self, other: "ClientResults", may_borrow: bool = False) -> None:
+        """Adds `other` in place. Its arrays are only read, and unless `may_borrow` not kept."""
         self.add_outcomes(other)
         self.total_weight += other.total_weight
-        _add_arrays(self.delta, other.delta, self.device)
+        if may_borrow and not self.delta:
+            self.delta = [*map(read_only, other.delta)]
+        else:
+            _add_arrays(self.delta, other.delta, self.device)
         for name, arrays in other.extras.items():
             _add_arrays(self.extras.setdefault(name, []), arrays, self.device)
         if other.statistics:
@@ -149,4 +152,8 @@ def _add_arrays(totals: Arrays, arrays: Arrays, device: Device) -> None:
 
 
 def _added(totals: Arrays, arrays: Arrays) -> Arrays:
-    return [operator.iadd(total, array) for total, array in zip(totals, arrays, strict=True)]
+    def add(total: Any, array: Any) -> Any:
+        is_borrowed = isinstance(total, np.ndarray) and not total.flags.writeable
+        return operator.iadd(np.array(total) if is_borrowed else total, array)
+
+    return [add(total, array) for total, array in zip(totals, arrays, strict=True)]

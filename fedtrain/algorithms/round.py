@@ -22,7 +22,7 @@ from fedtrain.algorithms.server import ServerStep
 from fedtrain.algorithms.turns import Turns
 from fedtrain.algorithms.work import ClientWork, Engine
 from fedtrain.core import frozen, nest, user_code
-from fedtrain.core.arrays import all_finite
+from fedtrain.core.arrays import aligned, all_finite
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.nest import arrays_in
@@ -115,6 +115,9 @@ class FederatedProcess:
         # An overflow is found by looking at the outcome, and reported as such.
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             new, metrics = self._round(state, cohort)
+        # The next round's clients can then start from these very arrays.
+        trainable = {name: aligned(weight) for name, weight in new.model.trainable.items()}
+        new = dataclasses.replace(new, model=new.model._replace(trainable=trainable))
         is_fetched = self.engine.uses_gpu and not self.leaves_state_on_device
         return on_host(new) if is_fetched else new, metrics
 
@@ -199,6 +202,7 @@ class FederatedProcess:
                 updates = dataclasses.replace(updates, weighted_sum=zeros)
             delta, links = method.aggregator.combine(links, updates)
             count = combiner.public_count(updates)
+            reported.delta.clear()  # It is as large as the model, and has served.
             with user_code.blaming_a_file(method.algorithm_flag):
                 new, is_finite, norm = self._server.apply(state, delta, reported, count)
         links, ours = method.aggregator.advance(links, self._updates(state, trained, num_sampled))

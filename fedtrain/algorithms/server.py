@@ -15,6 +15,7 @@ from fedtrain.core.arrays import all_finite, library_of
 from fedtrain.core.device import HOST, on_host
 from fedtrain.core.nest import arrays_in
 from fedtrain.core.state import Arrays, ModelWeights, ServerState
+from fedtrain.optimizers.rules import SGD
 
 
 class _Server(NamedTuple):
@@ -113,11 +114,13 @@ class ServerStep:
         own_state, delta = pair(returned, source, "(state, delta)")
         delta = conform(delta, server.weights, source)
         norm, has_finite_update = checked_norm(delta)
+        # Plain SGD gives the same bits with the sign on its rate, which saves a copy.
+        is_plain = optimizer == SGD()
         optimizer_state, weights = optimizer.next(
             server.optimizer_state,
             aggregate.weights,
-            [-change for change in delta],
-            given.server_rate,
+            delta if is_plain else [-change for change in delta],
+            -given.server_rate if is_plain else given.server_rate,
             *(array for name in optimizer.needs_extras for array in extras[name]),
         )
         new = _Server(

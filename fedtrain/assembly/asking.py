@@ -7,6 +7,7 @@ from typing import Any
 
 from fedtrain.assembly import process
 from fedtrain.assembly.config import Config
+from fedtrain.core import garbage
 from fedtrain.core.errors import UsageError
 from fedtrain.data.clients import Task
 from fedtrain.data.signature import Signature
@@ -32,7 +33,9 @@ def ask_model(config: Config, function: Callable[[], Any] | None, task: Task | N
     model_fn = dataclasses.replace(model_fn, arguments=given)
     is_provisional = task is None and model_fn.needs_vocabulary_sizes()
     try:
-        signature = call_seeded(lambda: signature_of(model_fn.unchecked(), task), config.run.seed)
+        with garbage.short_lived():  # A model is full of cycles, which would keep its weights.
+            seed = config.run.seed
+            signature = call_seeded(lambda: signature_of(model_fn.unchecked(), task), seed)
     except UsageError:
         if not is_provisional:
             raise

@@ -46,7 +46,7 @@ def export(trained: TrainedModel, folder: RunFolder, name: str, overwrite: bool 
     with staging.scratch_folder() as scratch:
         if is_keras:
             saving.save_keras(model, scratch / name)
-            contents[name] = marked((scratch / name).read_bytes())
+            contents[name] = marked(scratch / name)
         else:
             trained.start_backend().save_saved_model(model, scratch / name, trained.task)
             made = [path for path in scratch.rglob("*") if path.is_file()]

@@ -14,9 +14,13 @@ from fedtrain.assembly import own_flags
 from fedtrain.assembly.config import ESCAPED, OPTIONS, Config, repeatable
 from fedtrain.checkpoint import changes
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.history import Row
+from fedtrain.core.arrays import LARGE_BYTES
 from fedtrain.core.csv_text import csv_bytes, csv_line
 from fedtrain.core.errors import UsageError
+from fedtrain.core.frozen import Borrow
 from fedtrain.core.settings import text_of
+from fedtrain.core.state import ModelWeights
 from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
@@ -116,8 +120,10 @@ def _flag(name: str, text: str) -> str:
 class FinalModel(View):
     """model.keras, which a run has once it is finished."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, borrow: Borrow | None = None) -> None:
+        """With a backend's `borrow`, the model's large weights take no memory beside the run's."""
+        self._model, self._borrow = model, borrow
+        self._variables = model.trainable_weights
 
     def names(self, saved: Checkpoint) -> dict[str, bool]:
         # Release 0.1.0, which gave runs no id, did not mark its models either.
@@ -125,6 +131,7 @@ class FinalModel(View):
 
     def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
         self._files = files
+        self._follow(checkpoint.state.model)
         if files is None:
             return
         if checkpoint.path is None and files.folder.entry(MODEL_FILE):
@@ -134,6 +141,14 @@ class FinalModel(View):
                 files.remove(name, also=saving.holding(checkpoint.state.model))
             if files.folder.entry(MODEL_FILE):
                 files.set_aside(MODEL_FILE, "is not as fedtrain wrote it")
+
+    def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
+        self._follow(checkpoint.state.model)
+
+    def _follow(self, weights: ModelWeights) -> None:
+        for variable, weight in zip(self._variables, weights.trainable.values(), strict=True):
+            if self._borrow and weight.nbytes >= LARGE_BYTES:
+                variable.assign(self._borrow(weight))
 
     def finish(self, checkpoint: Checkpoint) -> None:
         if (files := self._files) is None:
@@ -145,7 +160,7 @@ class FinalModel(View):
             files.claim([name], "take the model with `fedtrain export`", also=is_current)
         # The rest of such a file holds the time at which it was saved.
         if not (files.is_ours(name, also=is_current) and is_current(files.folder.read(name))):
-            files.write(name, marked(content))
+            files.write(name, content)
         _log.info("Model:   %s", files.folder.location(name))
         if (split := Split.of(checkpoint.state)).gives_own_models:
             lack = ", whose personal weights are untrained" if split.personal else ""
@@ -163,4 +178,4 @@ class FinalModel(View):
                 _log.warning("%s\nOnly its weights are saved.", error)
                 path = scratch / _WEIGHTS_FILE
                 self._model.save_weights(path)
-            return path.name, path.read_bytes()
+            return path.name, marked(path)

@@ -103,7 +103,9 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     settings["clients_per_block"] = config.to_check(saved)["clients_per_block"]
     _log.info("%s", describe_settings(config, given, settings, model))
     devices.announce(config, backend)
-    shared_fn = (lambda: model) if _one_model_serves_all(config) else model_fn
+    is_shared = _one_model_serves_all(config)
+    shared_fn = (lambda: model) if is_shared else model_fn
+    final_model = FinalModel(model, backend.borrow if is_shared and not backend.gpus else None)
     hooks, views = build_hooks(config, backend, data, shared_fn, objects.hooks or (), attackers)
     with contextlib.ExitStack() as stack:
         built, client_datasets_fn = _process(
@@ -118,7 +120,7 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
             config=settings,
             assets=dict(data.assets),
             environment=_environment(config, backend, model),
-            views=[SettingsFiles(), *views, Progress(), FinalModel(model)],
+            views=[SettingsFiles(), *views, Progress(), final_model],
             warm_start=functools.partial(_begin_from, source, model_fn, plan) if source else None,
             started_at=started_at,
             read_ahead=ahead,

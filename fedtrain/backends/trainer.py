@@ -66,6 +66,7 @@ class Trainer(abc.ABC):
                 "keras.Input(shape) or call it on one batch."
             )
         self.setup = setup
+        self.update_bytes = sum(weight.nbytes for weight in initial_weights.trainable.values())
         self._moving: Sequence[int] | None = None
         self._options_met: dict[str, set[TrainOptions]] = {}  # By the user's functions in them.
         self.initial_optimizer_state = setup.optimizer.initialize(
@@ -156,7 +157,7 @@ class Trainer(abc.ABC):
         """Runs the clients, each with its state in `states` if it has one, and sums them."""
         results = ClientResults(empty=list(block.empty), device=self.device_for(work))
         for part in self.run_clients(work, block, states):
-            results.add(part)
+            results.add(part, may_borrow=True)
         return results
 
     def run_clients(

@@ -20,7 +20,7 @@ import xxhash
 
 from fedtrain.checkpoint import frames
 from fedtrain.core import nest
-from fedtrain.core.arrays import read_only
+from fedtrain.core.arrays import LARGE_BYTES, aligned_copy, read_only
 from fedtrain.core.client_states import ClientStates
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights, ServerState
@@ -241,7 +241,10 @@ def _array(data: np.ndarray, dtype: np.dtype, shape: list[int], order: Any) -> n
         raise ValueError("an array has an impossible type or shape")
     if math.prod(shape[:65]) * dtype.itemsize != data.nbytes or (any(shape) and not dtype.itemsize):
         raise ValueError("an array's shape does not match its size")
-    return np.ndarray(shape, dtype, data).copy(order)
+    array = np.ndarray(shape, dtype, data)
+    return (
+        aligned_copy(array) if order == "C" and array.nbytes >= LARGE_BYTES else array.copy(order)
+    )
 
 
 def _objects(shape: list[int], values: list[Any]) -> np.ndarray:

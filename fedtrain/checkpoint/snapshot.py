@@ -15,12 +15,14 @@ from fedtrain.checkpoint.contents import FIELDS, LATER_FIELDS, Checkpoint
 from fedtrain.checkpoint.history import HISTORY
 from fedtrain.checkpoint.sharing import Donor, Inventory, Plan
 from fedtrain.core import ties
+from fedtrain.core.arrays import LARGE_BYTES
 from fedtrain.core.client_states import ClientStates
 from fedtrain.core.errors import StorageError
 from fedtrain.core.state import ServerState
 from fedtrain.storage.folder import Content, RunFolder
 
 _FROZEN = "state/model/non_trainable/"
+_MADE_ANEW = "state/model/trainable/"  # By each round, which leaves the old arrays as they are.
 _SMALLEST_SHARED = 256
 _SMALLEST_UNCOPIED = 16 * 2**10  # Moving statistics are smaller, as a rule.
 
@@ -50,12 +52,13 @@ class Snapshot:
     """A checkpoint's content, which nothing that the run goes on to do can change."""
 
     members: dict[str, Any]
-    arrays: memoryview  # A file of all arrays but the frozen.
+    arrays: memoryview  # A file of all arrays but the frozen and the uncopied.
     history: Sequence[Content]
     sharing: Sharing | None = None
     frozen: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Read-only views of those.
     by_client: dict[str, ClientStates] = dataclasses.field(default_factory=dict)
+    uncopied: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def take(
@@ -86,16 +89,24 @@ class Snapshot:
             members["ties"] = tied
         frozen: dict[str, np.ndarray] = {}
         aliases: dict[str, str] = {}
+        uncopied: dict[str, np.ndarray] = {}
         by_client = encoder.by_client or {}
         if sharing and sharing.changeable(state) is not state:
             frozen, aliases = _frozen_among(encoder.arrays)
+            uncopied = {
+                name: array
+                for name, array in encoder.arrays.items()
+                if name.startswith(_MADE_ANEW) and array.nbytes >= LARGE_BYTES
+            }
         if sharing and sharing.changeable(state) is not None:
             for states in by_client.values():
                 for cell in states.recent.values():
                     sharing.shelf.record_of(cell)
-        rest = {n: a for n, a in encoder.arrays.items() if n not in frozen and n not in aliases}
+        apart = {*frozen, *aliases, *uncopied}
+        rest = {name: array for name, array in encoder.arrays.items() if name not in apart}
         arrays = array_file.pack(rest, workspace or array_file.Workspace())
-        return cls(members, arrays, checkpoint.history.blocks, sharing, frozen, aliases, by_client)
+        history = checkpoint.history.blocks
+        return cls(members, arrays, history, sharing, frozen, aliases, by_client, uncopied)
 
     def write(
         self,
@@ -110,7 +121,8 @@ class Snapshot:
         """
         try:
             if not (self.by_client or self._lasting):
-                files = {ARRAYS: [self.arrays], HISTORY: self.history}
+                pieces = array_file.join(self._tensors) if self.uncopied else [self.arrays]
+                files = {ARRAYS: pieces, HISTORY: self.history}
                 folder.commit(name, files, (manifest.NAME, lambda: self._seal(files)), guard)
                 return
             assert self.sharing
@@ -155,15 +167,15 @@ class Snapshot:
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        frozen = {name: array_file.tensor_of(array) for name, array in self.frozen.items()}
-        return array_file.tensors_in(self.arrays) | frozen
+        apart = (self.uncopied | self.frozen).items()
+        return array_file.tensors_in(self.arrays) | {n: array_file.tensor_of(a) for n, a in apart}
 
     @functools.cached_property
     def _lasting(self) -> dict[str, str]:
         """The digests of the arrays that are likely to be in later checkpoints too."""
         if not self.sharing:
             return {}
-        if not self.frozen and len(self.arrays) < shelves.WORTH_SHARING_BYTES:
+        if not (self.frozen or self.uncopied) and len(self.arrays) < shelves.WORTH_SHARING_BYTES:
             self.sharing.last_digests = set()
             return {}
         sizes = {name: len(tensor.data) for name, tensor in self._tensors.items()}

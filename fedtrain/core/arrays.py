@@ -15,6 +15,10 @@ import numpy as np
 from fedtrain.core.nest import children, rebuild
 from fedtrain.core.state import Arrays
 
+# From this size on, an array is worth sharing with a backend or a save instead of copying it.
+LARGE_BYTES = 1 << 20
+_ALIGNMENT = 64  # TensorFlow and XLA compute on an array where it lies only if it is so aligned.
+_SQUARES_AT_ONCE = 1 << 20  # So that a norm needs no second copy of a huge array.
 _SHRINK = 2.0**-66  # Any float32 times this can be squared without overflow.
 
 
@@ -51,6 +55,21 @@ def writable_copy(nest: Any) -> Any:
     if (items := children(nest)) is None:
         return np.array(nest, subok=True) if isinstance(nest, np.ndarray) else nest
     return rebuild(nest, {key: writable_copy(item) for key, item in items.items()})
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+def aligned(array: Any) -> Any:
+    """Returns a large NumPy array so that a backend can borrow it, and anything else as it is."""
+    if not isinstance(array, np.ndarray) or array.nbytes < LARGE_BYTES:
+        return array
+    is_ready = array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT
+    return array if is_ready else aligned_copy(array)
 
 
 def l2_norm(arrays: Arrays) -> Any:
@@ -108,6 +127,9 @@ def _library_of_any(arrays: Arrays) -> Any:
 
 
 def _sum_of_squares(array: np.ndarray) -> float:
+    if np.size(array) > _SQUARES_AT_ONCE:
+        parts = np.array_split(array.ravel(), -(-array.size // _SQUARES_AT_ONCE))
+        return sum(map(_sum_of_squares, parts))
     with np.errstate(over="ignore"):
         total = float(np.square(array).sum())
         return float(np.square(array, dtype=np.float64).sum()) if math.isinf(total) else total

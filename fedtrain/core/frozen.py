@@ -3,15 +3,16 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
 
+from fedtrain.core.arrays import aligned_copy
+
 Borrow = Callable[[np.ndarray], Any]  # Makes a backend's tensor of an array, without a copy.
 
 _SMALLEST_BYTES = 1 << 16  # Smaller ones, such as moving statistics, are not worth the hashing.
-_ALIGNMENT = 64  # TensorFlow and XLA compute on an array where it lies only if it is so aligned.
 
 _lock = threading.Lock()
 _by_content: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
@@ -32,11 +33,9 @@ def shared(array: Any) -> Any:
     key = array.dtype.name, array.shape, xxhash.xxh3_128_digest(content.data)
     with _lock:
         if (copy := _by_content.get(key)) is None:
-            memory = np.empty(len(content) + _ALIGNMENT, np.uint8)
-            aligned = memory[-memory.ctypes.data % _ALIGNMENT :][: len(content)]
-            aligned[:] = content
-            copy = aligned.view(array.dtype).reshape(array.shape)
-            copy.flags.writeable = memory.flags.writeable = False
+            copy = aligned_copy(array)
+            for each in (copy, copy.base):
+                cast(np.ndarray, each).flags.writeable = False
             _by_content[key] = _by_id[id(copy)] = copy
     return copy
 

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector from walking, again and again, objects that all stay alive."""
+"""Tells Python's cycle collector what we know of objects' lives, so that it walks fewer of them."""
 
 import contextlib
 import gc
@@ -16,6 +16,14 @@ def not_collected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def short_lived() -> Iterator[None]:
+    """Frees the cycles that were made meanwhile, and looks at no older object."""
+    with not_collected():
+        yield
+        gc.collect(0)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from fedtrain.data.clients import Client
 
 # A finished block waits in memory until those before it are added, so their number is bounded.
 _BLOCKS_AHEAD_PER_WORKER = 6
+_BYTES_AHEAD_PER_WORKER = 192 << 20
 
 
 class _Ahead(NamedTuple):
@@ -39,8 +40,10 @@ class ThreadEngine:
         workers: int,
         upcoming: Callable[[int], Sequence[Client]] | None = None,
     ) -> None:
-        self._trainer, self._workers, self._upcoming = trainer, workers, upcoming
+        self._trainer, self._upcoming = trainer, upcoming
         self.uses_gpu = trainer.num_gpus > 0
+        fitting = max(_BYTES_AHEAD_PER_WORKER // trainer.update_bytes, 1)
+        self._most_pending = workers * min(fitting, _BLOCKS_AHEAD_PER_WORKER)
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="fedtrain-client")
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="fedtrain-loader")
         self._ahead: Future[_Ahead] | None = None
@@ -70,7 +73,7 @@ class ThreadEngine:
         pending: collections.deque[Future[ClientResults]] = collections.deque()
         try:
             for place in range(len(blocks)):
-                if len(pending) == _BLOCKS_AHEAD_PER_WORKER * self._workers:
+                if len(pending) == self._most_pending:
                     total.add(pending.popleft().result())
                 pending.append(self._threads.submit(run, place))
             while pending:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedtrain.core import caller, frozen
+from fedtrain.core.arrays import aligned
 from fedtrain.core.errors import UsageError
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import ModelWeights
@@ -111,7 +112,7 @@ def weights_of(model: Any, shares_frozen: bool = False) -> ModelWeights:
             uses[name] += 1
             value = np.array(variable.numpy())
             name = name if uses[name] == 1 else f"{name}_{uses[name]}"
-            arrays[name] = frozen.shared(value) if are_shared else value
+            arrays[name] = frozen.shared(value) if are_shared else aligned(value)
         return arrays
 
     trainable = named(model.trainable_weights, are_shared=False)

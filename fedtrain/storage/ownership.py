@@ -12,6 +12,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -94,12 +95,15 @@ _PROOFS: dict[str, Proof] = {
 }
 
 
-def marked(model_file: bytes) -> bytes:
-    if not model_file.startswith(b"PK"):
-        return model_file + _MODEL_MARK
-    with zipfile.ZipFile(buffer := io.BytesIO(model_file), "a") as archive:
-        archive.comment = _MODEL_MARK
-    return buffer.getvalue()
+def marked(model_file: Path) -> bytes:
+    """Marks a scratch file as ours, and returns its content."""
+    if model_file.suffix == ".keras":
+        with zipfile.ZipFile(model_file, "a") as archive:
+            archive.comment = _MODEL_MARK
+    else:
+        with model_file.open("ab") as file:
+            file.write(_MODEL_MARK)
+    return model_file.read_bytes()
 
 
 def ledger_of(files: Mapping[str, bytes]) -> bytes:
