@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP_INSTALL := install --disable-pip-version-check --quiet -c requirements/constraints.txt
 INSTALL := $(BIN)/pip $(PIP_INSTALL)
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
-SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+SIDE_BY_SIDE := --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 # Crashes on S3, and kills of runs and sweeps that each start TensorFlow.
 FAULTS := tests/faults tests/cli/test_kills.py tests/results/test_sweep.py
 OWN_TARGETS := $(FAULTS) tests/queue tests/ray tests/tff

@@ -10,6 +10,11 @@ pytest.register_assert_rewrite(
 
 IN_CI = bool(os.environ.get("CI"))
 SHARED_DATA = REPO.parent / "shared" / "data"
+# These files take minutes. They go first, so that no worker is left alone with one at the end.
+LONGEST = {
+    *("test_docs", "test_table", "test_recipes", "test_pretrained", "test_histories"),
+    *("test_method_tutorial", "test_installed", "test_random_models", "test_kills"),
+}
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +27,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if not is_wanted(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if is_wanted(item)]
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def is_wanted(item):
@@ -38,11 +44,18 @@ def is_wanted(item):
 
 
 @pytest.fixture(scope="session")
-def backend():
+def backend(tmp_path_factory):
     """The backend under test, started as the command line starts it."""
     from fedtrain.backends import catalog
 
-    return catalog.start(BACKEND)
+    started = catalog.start(BACKEND)
+    if BACKEND == "jax" and not HAS_GPU:
+        import jax
+
+        # Many tests compile the same programs. The processes that they start compile their own.
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return started
 
 
 @pytest.fixture(scope="session")
