@@ -41,6 +41,12 @@ def dense() -> keras.Model:
     return _compiled(keras.Input((48,)), *hidden, layers.Dense(10))
 
 
+def large(width: int = 4096) -> keras.Model:
+    """By default it has 50 million parameters."""
+    hidden = [layers.Dense(width, activation="relu") for _ in range(4)]
+    return _compiled(keras.Input((8, 8, 1)), layers.Flatten(), *hidden, layers.Dense(10))
+
+
 def gru() -> keras.Model:
     return _compiled(
         keras.Input((80,), dtype="int32"),

@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import functools
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ import numpy as np
 import fedtrain
 from experiments.benchmark import reporting, systems
 from experiments.benchmark.environments import REPOSITORY
-from experiments.benchmark.processes import CommandFailed
+from experiments.benchmark.processes import CommandFailed, run_watched
 from experiments.benchmark.systems import FedtrainRun
 from experiments.benchmark.workloads import WORKLOADS, Workload, write_data
 
@@ -53,6 +52,12 @@ class Sitting:
         for label, flags in cases.items():
             plain = self._run_workload(_MLP)
             yield f"mlp: {label}, in FedAvg rounds", _ratio(self._run(_MLP, **flags), plain)
+
+    def clipping(self) -> Rows:
+        cases = {"dp_noise_multiplier": 0.1, "aggregator": "clipping", "client_clip_norm": 1}
+        for flag, value in [*cases.items(), ("aggregator", "robust")]:
+            plain, run = self._run_workload(_CROWD), self._run_workload(_CROWD, **{flag: value})
+            yield f"crowd: --{flag}={value}, in plain rounds", _ratio(run, plain)
 
     def evaluation(self) -> Rows:
         test_set = {"test_data": self._data_file(_MLP), "test_fraction": ""}
@@ -130,26 +135,39 @@ class Sitting:
         yield "The loop and results.csv, on an idle process: ms a round", _with_mean(milliseconds)
 
     def restart(self) -> Rows:
-        flags = {"data": self._mnist, "model": "2nn", "hooks": _PROBE}
-        folder = self._scratch / "restart"
-        systems.run_fedtrain({**flags, "total_rounds": 1}, folder)
-        started = time.time()
-        subprocess.run([sys.executable, "-c", _TIME_IMPORT], check=True, stderr=subprocess.DEVNULL)
-        import_secs = time.time() - started
-        started = time.time()
-        run = systems.run_fedtrain({**flags, "total_rounds": 2}, folder)
-        secs = run.column("probe/clock_secs")[-1] - started
-        yield "MNIST: seconds from a restart to the end of its first round", f"{secs:.1f}"
-        yield "MNIST: of those, beyond importing TensorFlow", f"{secs - import_secs:.1f}"
+        """Through one more round and its evaluation. Both sides are timed to their exit."""
+        for name, data in {"digits": "digits", "MNIST": self._mnist}.items():
+            flags, folder = {"data": data, "rounds_per_eval": None}, self._scratch / name
+            systems.run_fedtrain(flags | {"total_rounds": 1}, folder)
+            ratios = []
+            for last in range(2, 5):
+                imports = run_watched([sys.executable, "-c", "import tensorflow, keras"])
+                run = systems.run_fedtrain(flags | {"total_rounds": last}, folder)
+                ratios.append(run.usage.wall_secs / imports.wall_secs)
+            label = f"{name}: a restart, against importing TensorFlow and Keras"
+            yield label, reporting.with_quartiles(ratios)
+
+    def large_model(self) -> Rows:
+        """Two workers, with an evaluation and a checkpoint in each round."""
+        flags = {
+            "model": f"{Path(__file__).with_name('keras_models.py')}:large",
+            **{"clients_per_round": 4, "max_elements_per_client": 50, "workers": 2},
+            **{"total_rounds": 2, "rounds_per_eval": 1, "rounds_per_checkpoint": 1},
+            "client_learning_rate": 0.01,
+        }
+        watch = functools.partial(run_watched, sample_every_secs=0)
+        small, large = (
+            max(systems.run_fedtrain(flags | {"model_width": width}, watch=watch).usage.memory_mib)
+            for width in (64, 4096)
+        )
+        copies = (large - small) / (3 * 4096**2 * 4 / 2**20)
+        yield "50 million parameters: copies of the weights at the peak", f"{copies:.1f}"
 
     def _run_workload(self, workload: Workload, **flags: object) -> FedtrainRun:
         return self._train(systems.workload_flags(workload, self._data_file(workload)) | flags)
 
     def _train(self, flags: dict[str, object]) -> FedtrainRun:
         return systems.run_fedtrain(flags | {"total_rounds": self._rounds or flags["total_rounds"]})
-
-
-_TIME_IMPORT = "import os, tensorflow; os._exit(0)"  # Unloading it is no part of a start.
 
 
 def _ratio(run: FedtrainRun, baseline: FedtrainRun) -> str:
