@@ -15,6 +15,7 @@ from fedtrain.checkpoint.settings import CheckpointSettings
 from fedtrain.core import nest, user_code
 from fedtrain.core.device import on_host
 from fedtrain.core.state import ServerState
+from fedtrain.data.limits import in_units
 from fedtrain.loop.views import View
 from fedtrain.storage.ownership import OwnFiles
 
@@ -55,7 +56,7 @@ class DiskForecast(View):
         held = max(len(checkpoint.state.algorithm_state.get(slot, ())) for slot in kept.SLOTS)
         reached = held + cohort * ((checkpoint.total_rounds or 0) - checkpoint.round_num)
         if not population:
-            _log.info("Each client that trains keeps a state of %s.", _in_words(each))
+            _log.info("Each client that trains keeps a state of %s.", in_units(each))
             return
         reached = max(min(reached, population), 1)
         # One working copy, two in checkpoints, and what changed between the others that are kept.
@@ -67,7 +68,7 @@ class DiskForecast(View):
         _log.info(
             "Clients' states can grow to %s (%s clients of %s). This run may need %s of disk "
             "for them%s.",
-            *(_in_words(each * population), f"{population:,}", _in_words(each), _in_words(needed)),
+            *(in_units(each * population), f"{population:,}", in_units(each), in_units(needed)),
             ", checkpoints included" if is_local else ", besides the bucket",
         )
         place = self._folder.path() if is_local else tempfile.gettempdir()
@@ -76,7 +77,7 @@ class DiskForecast(View):
             if free < needed - each * held * (3 if is_local else 1):
                 _log.warning(
                     "The disk of %s has %s free, and clients' states may need %s. %s.",
-                    *(place, _in_words(free), _in_words(needed)),
+                    *(place, in_units(free), in_units(needed)),
                     "Free some space, choose another --root_output_dir, or lower --keep_checkpoints"
                     if is_local
                     else "Free some space, or set TMPDIR to a folder on a larger disk",
@@ -92,11 +93,3 @@ def _size(value: Any) -> int:
     if (items := nest.children(value)) is not None:
         return sum(map(_size, items.values()))
     return getattr(value, "nbytes", 0)
-
-
-def _in_words(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"

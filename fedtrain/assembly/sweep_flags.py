@@ -14,10 +14,10 @@ from fedtrain.assembly.config import OPTIONS, is_class_flag, is_ours, unknown_fl
 from fedtrain.backends import catalog as backends
 from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
+from fedtrain.core.machine import child_environment
 from fedtrain.models.arguments import defaults_of, is_model_flag
 from fedtrain.models.catalog import BUILT_IN
 from fedtrain.optimizers import catalog as optimizers
-from fedtrain.sweep.cell_process import child_environment
 
 Flags = Mapping[str, Any]
 

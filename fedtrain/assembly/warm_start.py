@@ -88,7 +88,9 @@ class WarmStart:
     def apply(self, fresh: Checkpoint, model_fn: Callable[[], Any] | None = None) -> Checkpoint:
         """Returns the new run's beginning. Only a Keras file needs `model_fn`."""
         if not isinstance(fresh.state, ServerState):
-            raise UsageError("--init_from works with the local and ray engines only.")
+            raise UsageError(
+                "--init_from cannot begin a run on --engine=tff. Leave one of the two out."
+            )
         if self._run:
             offered, aliases = _by_name(self._run.state.model), {}
         else:

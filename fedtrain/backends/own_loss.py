@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 from keras import ops
 
 from fedtrain.backends.pure_model import ModelState, PureModel
@@ -15,7 +14,7 @@ from fedtrain.core.identity import Function
 from fedtrain.core.messages import did_you_mean
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import Examples, first_array
-from fedtrain.models import keras_internals, weight_layers
+from fedtrain.models import keras_internals, padding, weight_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +40,7 @@ class StepModel:
 
     def loss(self, weights: Arrays, x: Any, y: Any) -> Any:
         model = self._model.model
-        if type(model).compute_loss is not keras.Model.compute_loss:
+        if not padding.has_stock_compute_loss(model):
             raise UsageError(
                 f"{self._owner} needs the loss of each example, and the model's own compute_loss "
                 "gives only a batch's. Compile it with a loss instead, or choose another method."

@@ -18,7 +18,7 @@ class EngineSettings:
     )
     workers: int | None = setting(
         None,
-        "Clients trained side by side. Changes no bit. "
+        "Clients trained side by side. The results do not depend on it. "
         "Default: the cores this process may use, divided by --kernel_threads.",
         minimum=1,
         on_change=OnChange.FREE,

@@ -23,7 +23,7 @@ from fedtrain.core.errors import UsageError
 from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Examples
 
-SUMMED = ("delta", "extras", "statistics", "counts", "metric_sums")
+_SUMMED = ("delta", "extras", "statistics", "counts", "metric_sums")
 
 
 class Shared(NamedTuple):
@@ -80,7 +80,7 @@ class Block:
         if sent is None:
             return None
         total = functools.partial(sum_where, sent.is_finite & (each.weight > 0))
-        return sent._replace(**{name: jax.tree.map(total, getattr(sent, name)) for name in SUMMED})
+        return sent._replace(**{name: jax.tree.map(total, getattr(sent, name)) for name in _SUMMED})
 
     def needs(self, shared: Shared, examples: Examples, each: PerClient) -> Needs:
         needs = Needs()

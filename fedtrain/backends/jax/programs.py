@@ -13,7 +13,7 @@ from fedtrain.core import user_code
 from fedtrain.core.errors import UsageError
 from fedtrain.models.building import KERAS_LOCK
 
-GPU_OPTIONS: dict[str, Any] = {
+_GPU_OPTIONS: dict[str, Any] = {
     # Left to itself, XLA picks a GPU's kernels by a stopwatch, and adds some sums in any order.
     "xla_gpu_deterministic_ops": True,
     # Its own matrix products rely on that stopwatch, where cuBLAS chooses by the shapes.
@@ -47,7 +47,7 @@ class Programs:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=here, weak_type=is_number)
 
         lowered = jitted.lower(*jax.tree.map(shape_of, arguments))
-        compiled = lowered.compile(GPU_OPTIONS if self.device.platform == "gpu" else None)
+        compiled = lowered.compile(_GPU_OPTIONS if self.device.platform == "gpu" else None)
         memory.check_room(compiled, self.device)
         return compiled
 

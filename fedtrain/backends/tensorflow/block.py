@@ -1,7 +1,6 @@
 """The compiled function that trains a block of clients and sums their updates."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.passes import TrainingTotals
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
-from fedtrain.data.clients import Examples, count_rows, join_rows, map_examples
+from fedtrain.backends.tensorflow.block_data import BlockData, EachClient
+from fedtrain.data.clients import Examples
 from fedtrain.models import weight_layers
 from fedtrain.models.building import KERAS_LOCK
 
@@ -26,50 +26,6 @@ _STEPS_PER_CALL_IF_SLOW_TO_COMPILE = (16,)
 # A block of several small clients is trained in one call, likewise.
 _FEWEST_SMALL_CLIENTS, _STEPS_OF_SMALL_CLIENTS = 4, (2, 4, 8, 16)
 _HUGE_BYTES = 64 << 20  # Of the weights. Then memory counts for more than a second trace does.
-
-
-class EachClient(NamedTuple):
-    first_step: Any  # Into the block's `step_starts`.
-    num_steps: Any
-    num_xla_steps: Any  # The leading steps, whose sizes XLA takes.
-    dropout_key: Any
-    weight: Any
-    clip: Any  # The bound on its update's norm.
-
-
-class BlockData(NamedTuple):
-    """The examples and steps of several clients, end to end."""
-
-    examples: Any
-    order: Any
-    step_starts: Any  # Into `order`, with one more entry for the end.
-    clients: EachClient
-
-    @classmethod
-    def of(
-        cls,
-        clients: Sequence[ClientBatches],
-        weights: Sequence[float],
-        clip: float,
-        xla_sizes: range,
-    ) -> "BlockData":
-        first_rows = _starts([count_rows(one.examples) for one in clients])
-        in_xla = [[*itertools.takewhile(xla_sizes.__contains__, one.sizes)] for one in clients]
-        orders = [one.order + first for one, first in zip(clients, first_rows, strict=False)]
-        num_steps = [len(one.sizes) for one in clients]
-        return cls(
-            examples=join_rows(*(one.examples for one in clients)),
-            order=np.concatenate(orders, dtype=np.int32),
-            step_starts=_starts([size for one in clients for size in one.sizes]),
-            clients=EachClient(
-                first_step=_starts(num_steps[:-1]),
-                num_steps=np.array(num_steps, np.int32),
-                num_xla_steps=np.array([*map(len, in_xla)], np.int32),
-                dropout_key=np.array([one.dropout_key for one in clients]),
-                weight=np.array(weights, np.float32),
-                clip=np.full(len(clients), clip),
-            ),
-        )
 
 
 class BlockTotals(NamedTuple):
@@ -135,12 +91,11 @@ class BlockFunction:
         return found
 
     def _call(self, message: ServerMessage, arrays: BlockData) -> BlockTotals:
-        *shared, each = map_examples(internals.borrow, arrays)
-        data = BlockData(*shared, EachClient(*each))
+        data = arrays.as_tensors()
         train = self._graph_code_for(arrays)
         with KERAS_LOCK:
             if train not in self._functions:
-                specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, message), _specs(data)
+                specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, message), data.specs()
                 self._examples = specs[1].examples
                 self._functions[train] = graphs.Function(train, *specs, convolves=self._convolves)
         return self._functions[train](message, data)
@@ -186,7 +141,7 @@ class BlockFunction:
         """Gives `run` the batches by client and step, with the last of each repeated as padding."""
         count = tf.size(data.clients.weight)
         clients = gather(data.clients, tf.minimum(tf.range(MOST_CLIENTS), count - 1))
-        steps = tf.range(round_up(tf.reduce_max(clients.num_steps), self._small_lengths))
+        steps = tf.range(_next_of(tf.reduce_max(clients.num_steps), self._small_lengths))
         steps = clients.first_step[:, None] + tf.minimum(steps, clients.num_steps[:, None] - 1)
         return graphs.xla_function(run)(message, self._stack_batches(data, steps), clients, count)
 
@@ -211,7 +166,7 @@ class BlockFunction:
 
         def call_xla(index: tf.Tensor, local: LocalState) -> LocalState:
             num_steps = tf.minimum(longest, num_xla_steps - index * longest)
-            steps = tf.minimum(tf.range(round_up(num_steps, self._lengths)), num_steps - 1)
+            steps = tf.minimum(tf.range(_next_of(num_steps, self._lengths)), num_steps - 1)
             batches = self._stack_batches(data, first + index * longest + steps)
             return graphs.xla_function(self._run_steps)(message, local, batches, num_steps)
 
@@ -296,7 +251,7 @@ class BlockFunction:
         )
 
 
-def round_up(number: tf.Tensor, choices: Sequence[int]) -> tf.Tensor:
+def _next_of(number: tf.Tensor, choices: Sequence[int]) -> tf.Tensor:
     return tf.reduce_min(tf.where(number <= choices, choices, choices[-1]))
 
 
@@ -314,11 +269,3 @@ def _scaled(nest: Any, factor: tf.Tensor) -> Any:
 
 def _at_least_float32(array: tf.Tensor) -> tf.Tensor:
     return tf.cast(array, tf.float32) if array.dtype.size < 4 else array
-
-
-def _starts(sizes: Sequence[int]) -> np.ndarray:
-    return np.cumsum([0, *sizes], dtype=np.int32)
-
-
-def _specs(data: BlockData) -> BlockData:
-    return tf.nest.map_structure(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), data)

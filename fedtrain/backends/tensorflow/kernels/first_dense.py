@@ -22,13 +22,12 @@ from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
 from fedtrain.backends.tensorflow.block import (
-    BlockData,
     BlockFunction,
     BlockTotals,
-    EachClient,
     StackedBatches,
     at,
 )
+from fedtrain.backends.tensorflow.block_data import BlockData, EachClient
 from fedtrain.core.state import Arrays
 from fedtrain.data.clients import Examples, arrays_of
 from fedtrain.models import keras_internals
