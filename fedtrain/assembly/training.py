@@ -273,7 +273,7 @@ def _process(
     config: Config,
     backend: Backend,
     data: FederatedData,
-    model_fn: ModelFn,
+    model_fn: Callable[[], Any],
     cohort_fn: baselines.CohortFn,
     profiles: Profiles | None,
     attackers: Attackers | None,

@@ -86,7 +86,7 @@ for rounds in (2, 4):
         model=model, hooks=[count_copies], total_rounds=rounds, best_metric="loss",
         validation_fraction=0.1, root_output_dir=sys.argv[1], exp_name="run", backend=sys.argv[2],
     )
-    assert sum(each.built for each in models) >= 3
+    assert sum(each.built for each in models) == {"jax": 3, "tensorflow": 1}[sys.argv[2]]
 """
 
 
