@@ -46,7 +46,7 @@ class BlockFunction:
     """Trains a block's clients one after another. Any number of threads may call it at once.
 
     Sizes are values, not shapes, so uneven clients cause no new trace. Where XLA is used, a short
-    batch is padded if the model allows it and its examples are not huge, and otherwise runs at its
+    batch is padded if the model allows it and the padding costs little, and otherwise runs at its
     true size outside XLA.
     """
 
@@ -61,7 +61,8 @@ class BlockFunction:
             and self._spare_batches > 0
             and xla_rule.ignores_masked_rows(model, *examples[1:])
         )
-        self._xla_sizes = range(1 if self._pads else size, size + 1) if uses_xla else range(0)
+        fewest = xla_rule.fewest_rows_to_pad(model, size) if self._pads else size
+        self._xla_sizes = range(fewest, size + 1) if uses_xla else range(0)
         self._convolves = xla_rule.convolves(model)
         self._looks_up_in_xla = uses_xla and xla_rule.looks_up_ids(model)
         is_slow = xla_rule.is_slow_to_compile(model)

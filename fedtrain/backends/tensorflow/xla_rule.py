@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from fedtrain.backends.tensorflow import kernels
-from fedtrain.backends.tensorflow.kernels import images
+from fedtrain.backends.tensorflow.kernels import images, recurrent
 from fedtrain.models import keras_internals, padding
 
 # Layers that XLA runs faster on a CPU. Its own convolutions there are several times slower.
@@ -20,10 +20,11 @@ _XLA_LAYERS = frozenset({
 })  # fmt: skip
 # Those that it also runs faster, but takes seconds to compile, and again for each shape of example.
 _SLOW_TO_COMPILE = frozenset({
-    "EinsumDense", "Embedding", "GlobalAveragePooling1D", "GlobalAveragePooling2D",
-    "GlobalMaxPooling1D", "GlobalMaxPooling2D", "GroupNormalization", "MultiHeadAttention",
-    "RMSNormalization", "ZeroPadding2D",
+    "Bidirectional", "EinsumDense", "Embedding", "GRUCell", "GlobalAveragePooling1D",
+    "GlobalAveragePooling2D", "GlobalMaxPooling1D", "GlobalMaxPooling2D", "GroupNormalization",
+    "LSTMCell", "Masking", "MultiHeadAttention", "RMSNormalization", "ZeroPadding2D",
 })  # fmt: skip
+_CHEAP_PADDING = 8  # Rows.
 _LAYER_PARTS = ("activation", "activity_regularizer")
 
 
@@ -36,17 +37,15 @@ def uses_xla(model: Any, batch_size: int) -> bool:
     objectives = [config.get(name) for name in ("loss", "metrics", "weighted_metrics")]
     if not _is_stock([model, objectives, layers]) or not padding.knows_all_operations(model):
         return False
-    may_take_long = _is_worth_a_long_compile(model)
-    return all(
-        type(layer).__name__ in _XLA_LAYERS
-        or images.is_fast_in_xla(layer, may_take_long)
-        or (
-            may_take_long
-            and type(layer).__name__ in _SLOW_TO_COMPILE
-            and kernels.may_replace(layer)
-        )
-        for layer in layers
-    )
+    may_compile_long = _is_worth_a_long_compile(model)
+    return all(_is_fast_in_xla(layer, may_compile_long) for layer in layers)
+
+
+def fewest_rows_to_pad(model: Any, batch_size: int) -> int:
+    """Where rows are dear, a much shorter batch is faster outside XLA than padded."""
+    if not is_slow_to_compile(model) or kernels.is_tiny(model):
+        return 1
+    return max(1, min(batch_size // 2, batch_size - _CHEAP_PADDING))
 
 
 def is_slow_to_compile(model: Any) -> bool:
@@ -86,6 +85,13 @@ def convolves(model: Any) -> bool:
     return any(len(weight.shape) >= 4 for weight in model.weights) or any(
         "Conv" in type(layer).__name__ for layer in keras_internals.all_layers(model)
     )
+
+
+def _is_fast_in_xla(layer: Any, may_compile_long: bool) -> bool:
+    name = type(layer).__name__
+    if name in _SLOW_TO_COMPILE or recurrent.covers(layer):
+        return may_compile_long and kernels.may_replace(layer)
+    return name in _XLA_LAYERS or images.is_fast_in_xla(layer, may_compile_long)
 
 
 def _is_worth_a_long_compile(model: Any) -> bool:

@@ -25,8 +25,9 @@ def may_replace(layer: Any) -> bool:
 
 def accelerate(model: Any) -> None:
     """Swaps the faster code into a private copy of a model. Subclassed layers keep their own."""
-    tiny = is_tiny(model)
-    for layer in filter(may_replace, all_layers(model)):
+    candidates = [*filter(may_replace, all_layers(model))]
+    tiny = not candidates or is_tiny(model)
+    for layer in candidates:
         kind = type(layer)
         if kind is layers.Conv2D and images.covers_convolution(layer):
             _replace(layer, "call", images.convolve)

@@ -10,10 +10,9 @@ import keras
 import tensorflow as tf
 
 from fedtrain.backends.tensorflow.graphs import pad_rows, xla_function
+from fedtrain.backends.tensorflow.internals import barrier
 from fedtrain.backends.tensorflow.kernels.products import as_rows, over_rows, transposed
 from fedtrain.core.state import Arrays
-
-_CACHE_LINE = 16  # Values.
 
 
 class _Lstm:
@@ -23,7 +22,7 @@ class _Lstm:
 
     @staticmethod
     def step(from_inputs: Any, from_hidden: Any, states: Arrays) -> tuple[Arrays, Arrays]:
-        """Returns the next states, and what `step_back` needs besides them."""
+        """Returns the next states, and what `slopes` needs besides them."""
         units = states[0].shape[-1]
         # sigmoid(x) is (1 + tanh(x / 2)) / 2, so one loop that XLA vectorises serves all four.
         scale = _widened(tf.repeat([0.5, 0.5, 1.0, 0.5], units))
@@ -33,21 +32,23 @@ class _Lstm:
         return [o * tf.tanh(carry), carry], [gates]
 
     @staticmethod
-    def step_back(kept: Arrays, before: Arrays, after: Arrays, d_after: Arrays) -> Any:
+    def slopes(kept: Arrays, before: Arrays, after: Arrays) -> Arrays:
+        """Returns, for all steps at once, the factors by which `step_back` multiplies."""
+        i, f, g, o = _apart(kept[0], before[0].shape[-1], 4)
+        squashed = tf.tanh(after[1])
+        by_gate = g * i * (1 - i), before[1] * f * (1 - f), i * (1 - g * g), squashed * o * (1 - o)
+        return [tf.stack(by_gate, -2), o * (1 - squashed * squashed), f]
+
+    @staticmethod
+    def step_back(slopes: Arrays, d_after: Arrays) -> tuple[Arrays, Arrays]:
         """Returns the gradients of the products by gate, and of the states but through those.
 
         The input's product is the first and the recurrent one the last. Here one serves for both.
         """
-        i, f, g, o = _apart(kept[0], before[0].shape[-1], 4)
-        d_h, squashed = d_after[0], tf.tanh(after[1])
-        d_c = d_after[1] + d_h * o * (1 - squashed * squashed)
-        d_gates = [
-            d_c * g * i * (1 - i),
-            d_c * before[1] * f * (1 - f),
-            d_c * i * (1 - g * g),
-            d_h * squashed * o * (1 - o),
-        ]
-        return [d_gates], [0.0, d_c * f]
+        by_gate, by_carry, f = slopes
+        d_h, d_c = d_after[0], d_after[1] + d_after[0] * by_carry
+        is_output_gate = tf.range(4)[:, None] == 3
+        return [by_gate * tf.where(is_output_gate, d_h[:, None], d_c[:, None])], [0.0, d_c * f]
 
 
 class _Gru:
@@ -65,12 +66,17 @@ class _Gru:
         return [z * states[0] + (1 - z) * n], [gates, remembered, n]
 
     @staticmethod
-    def step_back(kept: Arrays, before: Arrays, after: Arrays, d_after: Arrays) -> Any:
-        (gates, remembered, n), (d_h,) = kept, d_after
+    def slopes(kept: Arrays, before: Arrays, after: Arrays) -> Arrays:
+        gates, remembered, n = kept
         z, r = _apart(gates, n.shape[-1], 2)
-        d_n = d_h * (1 - z) * (1 - n * n)
-        d_gates = [d_h * (before[0] - n) * z * (1 - z), d_n * remembered * r * (1 - r)]
-        return [[*d_gates, d_n], [*d_gates, d_n * r]], [d_h * z]
+        by_n = (1 - z) * (1 - n * n)
+        by_gate = (before[0] - n) * z * (1 - z), by_n * remembered * r * (1 - r)
+        return [tf.stack([*by_gate, by_n], -2), tf.stack([*by_gate, by_n * r], -2), z]
+
+    @staticmethod
+    def step_back(slopes: Arrays, d_after: Arrays) -> tuple[Arrays, Arrays]:
+        (*by_product, z), (d_h,) = slopes, d_after
+        return [by_gate * d_h[:, None] for by_gate in by_product], [d_h * z]
 
 
 _CELLS = {keras.layers.LSTM: _Lstm, keras.layers.GRU: _Gru}
@@ -164,18 +170,18 @@ def _forward(cell: Any, live: Any, inputs: tf.Tensor, first: Arrays, weights: Ar
 def _backward(cell: Any, live: Any, inputs: Any, first: Arrays, weights: Arrays, *rest: Any) -> Any:
     """Returns the gradients of the inputs, the first states and the weights."""
     after, kept, d_hidden, d_last = rest
-    kernel, recurrent = map(_widened, weights[:2])
-    back, steps = transposed(recurrent), tf.shape(inputs)[0]
+    kernel, recurrent, *biases = weights
+    width, steps = kernel.shape[1], tf.shape(inputs)[0]
+    back = transposed(_widened(recurrent))[:width]
     before = [tf.concat([a[None], b[:-1]], 0) for a, b in zip(first, after, strict=True)]
+    slopes = cell.slopes(kept, before, after)
 
     def step(t: tf.Tensor, d_after: Arrays, records: Any) -> Any:
         d_after = [d_after[0] + d_hidden[t], *d_after[1:]]
-        now = tf.nest.map_structure(lambda array: array[t], (kept, before, after))
-        d_products, d_before = cell.step_back(*now, d_after)
-        d_products = [
-            _widened(tf.concat(_where_live(live, t, gates, [0.0] * len(gates)), 1))
-            for gates in d_products
-        ]
+        d_products, d_before = cell.step_back([slope[t] for slope in slopes], d_after)
+        # Fused with the reshape, a loop would divide to find each value's gate.
+        d_products = [tf.reshape(barrier(each), [-1, width]) for each in d_products]
+        d_products = _where_live(live, t, d_products, [0.0] * len(d_products))
         d_before[0] += d_products[-1] @ back
         records = [r.write(t, v) for r, v in zip(records, d_products, strict=True)]
         return t - 1, _where_live(live, t, d_before, d_after), records
@@ -186,10 +192,10 @@ def _backward(cell: Any, live: Any, inputs: Any, first: Arrays, weights: Arrays,
     d_weights = [
         over_rows(as_rows(inputs), d_products[0]),
         over_rows(as_rows(before[0]), d_products[-1]),
-        *(tf.reduce_sum(each, 0) for each in d_products[: len(weights) - 2]),
+        *(tf.reduce_sum(each, 0) for each in d_products[: len(biases)]),
     ]
     d_inputs = tf.reshape(tf.matmul(d_products[0], kernel, transpose_b=True), tf.shape(inputs))
-    return d_inputs, d_first, [gradient[..., :-_CACHE_LINE] for gradient in d_weights]
+    return d_inputs, d_first, d_weights
 
 
 def _records(count: int, steps: tf.Tensor) -> list[tf.TensorArray]:
@@ -204,8 +210,8 @@ def _where_live(live: Any, t: tf.Tensor, values: Arrays, others: Arrays) -> Arra
 
 def _widened(matrix: tf.Tensor) -> tf.Tensor:
     """Adds a cache line to each row. Rows a power of two apart would evict one another."""
-    return tf.pad(matrix, [[0, 0]] * (matrix.shape.rank - 1) + [[0, _CACHE_LINE]])
+    return tf.pad(matrix, [[0, 0]] * (matrix.shape.rank - 1) + [[0, 16]])
 
 
 def _apart(gates: tf.Tensor, units: int, count: int) -> Arrays:
-    return [gates[:, start : start + units] for start in range(0, count * units, units)]
+    return [gates[..., start : start + units] for start in range(0, count * units, units)]
