@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from fedtrain.algorithms.aggregators.base import Sizes
 from fedtrain.algorithms.aggregators.chain import Chain, States
 from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.contract import Weight, has_mark, only_trains, traceable
@@ -48,9 +49,9 @@ class ClientWork:
         return self._only_trains and self.aggregator.is_plain_mean
 
     @functools.cached_property
-    def lone_clip(self) -> float | None:
-        """If a backend may do so after clipping each change's norm, the bound."""
-        return self.aggregator.lone_clip(self.aggregator_state) if self._only_trains else None
+    def bounds(self) -> Sizes | None:
+        """If a backend may do so after it has held each change to some bounds, those bounds."""
+        return self.aggregator.bounds(self.aggregator_state) if self._only_trains else None
 
     @property
     def _only_trains(self) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from fedtrain.algorithms.aggregators.bounds import Clipping
+from fedtrain.algorithms.aggregators.bounds import Clipping, Zeroing
 from fedtrain.algorithms.aggregators.chain import Chain
 from fedtrain.backends.blocks import blocks_by_examples
 from fedtrain.models.building import build_model
@@ -85,6 +85,35 @@ def test_the_sum_is_that_of_keras(
     if clips:
         assert result.counts == {"clipping/below": 0, "clipping/clipped": num_clients / 2}
         assert [result.update_norms[c.id] for c in clients] == pytest.approx(norms, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_updates_with_a_large_entry_are_zeroed_and_the_others_clipped(keras, ways):
+    model_fn, clients = dense(keras, 130), make_clients([7, 5] * 20, (130,))
+    with open_engine(model_fn, batch_size=4) as engine:
+        changes = [*changes_by_keras(keras, model_fn, engine.initial_weights(), clients)]
+        flat = np.array([np.concatenate([a.ravel() for a in change]) for change in changes])
+        entries, norms = abs(flat).max(axis=1), np.linalg.norm(flat, axis=1)
+        limit, estimate = np.quantile(entries, [0.75, 0.25]).tolist()
+        bound = float(np.median(norms[entries <= limit]))
+        result = first_round(
+            engine,
+            clients,
+            aggregator=Chain((Zeroing(limit), Clipping())),
+            aggregator_state={"zeroing": estimate, "clipping": bound, "mean": None},
+        )
+    assert ways - {"_train_block"} == {"_train_small_clients"}
+    shares = np.array([7, 5] * 20) * (entries <= limit) * np.minimum(1, bound / norms)
+    found = np.concatenate([array.ravel() for array in result.delta])
+    np.testing.assert_allclose(found, shares @ flat, atol=1e-5)
+    zeroing = {"zeroing/below": 10, "zeroing/zeroed": 10}
+    assert result.counts == {**zeroing, "clipping/below": 25, "clipping/clipped": 15}
+
+
+def test_clipping_before_zeroing_is_left_to_the_host():
+    states = {"zeroing": 1.0, "clipping": 2.0, "mean": None}
+    assert Chain((Zeroing(), Clipping())).bounds(states) == (3, 2)
+    assert Chain((Clipping(), Zeroing())).bounds(states) is None
 
 
 @pytest.mark.slow

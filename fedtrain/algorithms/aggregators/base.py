@@ -1,8 +1,9 @@
 """The two kinds of link in a chain of aggregators, and the plain mean."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
@@ -42,6 +43,13 @@ class Sender:
     @property
     def id(self) -> str:
         return self.find_id()
+
+
+class Sizes(NamedTuple):
+    """Of an update, or the most that a link lets it have."""
+
+    entry: Any = math.inf  # Its largest magnitude. Above the bound, the update becomes zeros.
+    norm: Any = math.inf  # Above the bound, it is scaled down.
 
 
 class Link:
@@ -84,12 +92,12 @@ class Link:
         """
         return update, {}
 
-    def clip_norm(self, state: Any) -> float | None:
-        """Returns the bound, if all that `prepare` does is to clip an update's norm to it."""
+    def bounds(self, state: Any) -> Sizes | None:
+        """Returns them if `prepare` does no more than zero or clip an update that is too large."""
         return None
 
-    def counts_at(self, state: Any, norm: Any) -> dict[str, Any]:
-        """For such a link, returns the counts of `prepare`, given the norm before clipping."""
+    def counts_at(self, state: Any, sizes: Sizes) -> dict[str, Any]:
+        """For such a link, returns the counts that `prepare` gives for an update of these sizes."""
         return {}
 
     def initial_client_state(self, weights: Arrays) -> Any:
@@ -141,6 +149,9 @@ class LastLink(Link):
 class Mean(LastLink):
     name = "mean"
     is_weighted_mean = True
+
+    def bounds(self, state: Any) -> Sizes:
+        return Sizes()
 
     def combine(self, state: Any, updates: Updates) -> Arrays:
         return updates.device.run(_divided, updates.weighted_sum, updates.total_weight)

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from typing import Any
 
-from fedtrain.algorithms.aggregators.base import Link, Updates
+from fedtrain.algorithms.aggregators.base import Link, Sizes, Updates
 from fedtrain.core.arrays import clip_by_norm, largest_magnitude, zeroed_if
 from fedtrain.core.settings import setting
 from fedtrain.core.state import Arrays
@@ -47,17 +47,19 @@ class Zeroing(Link):
         return self.quantile.initial
 
     def prepare(self, state: float, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
-        norm = largest_magnitude(update)
-        too_large = norm > self._limit(state)
-        return zeroed_if(too_large, update), {"below": norm <= state, "zeroed": too_large}
+        counts = self.counts_at(state, Sizes(entry=largest_magnitude(update)))
+        return zeroed_if(counts["zeroed"], update), counts
+
+    def bounds(self, state: float) -> Sizes:
+        return Sizes(entry=self.norm or 2 * state + 1)
+
+    def counts_at(self, state: float, sizes: Sizes) -> dict[str, Any]:
+        return {"below": sizes.entry <= state, "zeroed": sizes.entry > self.bounds(state).entry}
 
     def advance(self, state: float, updates: Updates) -> tuple[float, dict[str, float]]:
         zeroed = int(updates.counts.get("zeroed", 0))
-        metrics = {"zeroing_norm": self._limit(state), "zeroed_count": zeroed}
+        metrics = {"zeroing_norm": self.bounds(state).entry, "zeroed_count": zeroed}
         return self.quantile.follow(state, updates), metrics
-
-    def _limit(self, estimate: float) -> float:
-        return self.norm or 2 * estimate + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +75,16 @@ class Clipping(Link):
         return self.quantile.initial
 
     def prepare(self, state: float, update: Arrays, rng: Any) -> tuple[Arrays, dict[str, Any]]:
-        update, norm = clip_by_norm(update, self.clip_norm(state))
-        return update, self.counts_at(state, norm)
+        update, norm = clip_by_norm(update, self.bounds(state).norm)
+        return update, self.counts_at(state, Sizes(norm=norm))
 
-    def clip_norm(self, state: float) -> float:
-        return self.norm or state
+    def bounds(self, state: float) -> Sizes:
+        return Sizes(norm=self.norm or state)
 
-    def counts_at(self, state: float, norm: Any) -> dict[str, Any]:
-        return {"below": norm <= state, "clipped": norm > self.clip_norm(state)}
+    def counts_at(self, state: float, sizes: Sizes) -> dict[str, Any]:
+        return {"below": sizes.norm <= state, "clipped": sizes.norm > self.bounds(state).norm}
 
     def advance(self, state: float, updates: Updates) -> tuple[float, dict[str, float]]:
         clipped = int(updates.counts.get("clipped", 0))
-        metrics = {"clipping_norm": self.clip_norm(state), "clipped_count": clipped}
+        metrics = {"clipping_norm": self.bounds(state).norm, "clipped_count": clipped}
         return self.quantile.follow(state, updates), metrics

@@ -1,12 +1,14 @@
 """Runs the links of an aggregator in order, and keeps their states and counts apart."""
 
+import collections
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedtrain.algorithms.aggregators.base import LastLink, Link, Mean, Sender, Updates
+from fedtrain.algorithms.aggregators.base import LastLink, Link, Mean, Sender, Sizes, Updates
 from fedtrain.core.randomness import derive_seed
 from fedtrain.core.state import Arrays
 
@@ -30,17 +32,24 @@ class Chain:
     def is_plain_mean(self) -> bool:
         return not self.stages and self.combiner.is_weighted_mean
 
-    def lone_clip(self, states: States) -> float | None:
-        """Returns the bound, if the one thing that is done to each update is to clip its norm."""
-        first, *others = self.links
-        is_alone = all(isinstance(link, Mean) for link in others)
-        return first.clip_norm(states[first.name]) if is_alone else None
+    def bounds(self, states: States) -> Sizes | None:
+        """Returns them if no more is done to an update than to zero it and then to clip it."""
+        each = [bounds for link in self.links if (bounds := link.bounds(states[link.name]))]
+        if len(each) < len(self.links) or any(later.entry < math.inf for later in each[1:]):
+            return None
+        return Sizes(each[0].entry, min(bounds.norm for bounds in each))
 
-    def counts_after_lone_clip(self, states: States, norms: Sequence[float]) -> dict[str, float]:
-        """Returns the sums of the counts that `prepare` gives for updates of these norms."""
-        link = self.links[0]
-        each = [link.counts_at(states[link.name], norm) for norm in norms]
-        return {f"{link.name}/{key}": sum(counts[key] for counts in each) for key in each[0]}
+    def counts_at(self, states: States, each: Sequence[Sizes]) -> dict[str, float]:
+        """For such a chain, returns the sums of the counts that `prepare` gives these updates."""
+        counts: dict[str, float] = collections.defaultdict(float)
+        for sizes in each:
+            for link in self.links:
+                for key, count in link.counts_at(states[link.name], sizes).items():
+                    counts[f"{link.name}/{key}"] += count
+                bounds = link.bounds(states[link.name]) or Sizes()
+                norm = 0 if sizes.entry > bounds.entry else min(sizes.norm, bounds.norm)
+                sizes = sizes._replace(norm=norm)
+        return dict(counts)
 
     def states(self, saved: States, rounds_done: int) -> States:
         """Returns each link's state: the saved one, or a new one for a link that has none."""

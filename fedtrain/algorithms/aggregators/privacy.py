@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtrain.algorithms.aggregators import blt
 from fedtrain.algorithms.aggregators.accounting import Accountant, Rounds, Uniform
-from fedtrain.algorithms.aggregators.base import LastLink, Updates, require_population
+from fedtrain.algorithms.aggregators.base import LastLink, Sizes, Updates, require_population
 from fedtrain.algorithms.aggregators.bounds import Quantile
 from fedtrain.core.arrays import clip_by_norm
 from fedtrain.core.errors import UsageError
@@ -130,14 +130,14 @@ class PrivateMean(LastLink):
     def prepare(
         self, state: dict[str, Any], update: Arrays, rng: Any
     ) -> tuple[Arrays, dict[str, Any]]:
-        update, norm = clip_by_norm(update, self.clip_norm(state))
-        return update, self.counts_at(state, norm)
+        update, norm = clip_by_norm(update, self._clip(state))
+        return update, self.counts_at(state, Sizes(norm=norm))
 
-    def clip_norm(self, state: dict[str, Any]) -> float:
-        return self.fixed_clip or state["clip"]
+    def bounds(self, state: dict[str, Any]) -> Sizes:
+        return Sizes(norm=self._clip(state))
 
-    def counts_at(self, state: dict[str, Any], norm: Any) -> dict[str, Any]:
-        return {"vote": (norm <= self.clip_norm(state)) - 0.5}
+    def counts_at(self, state: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
+        return {"vote": (sizes.norm <= self._clip(state)) - 0.5}
 
     def combine(self, state: dict[str, Any], updates: Updates) -> Arrays:
         return updates.device.run(_noisy_mean, updates.weighted_sum, *self._noise(state, updates))
@@ -160,7 +160,7 @@ class PrivateMean(LastLink):
         this_round = Rounds(self.multiplier, count, updates.population_size or 0)
         ledger = self.accountant.spend(state, this_round)
         epsilon = self.accountant.epsilon(ledger, self.delta)
-        metrics = {"dp_clip_norm": self.clip_norm(state), "epsilon": epsilon}
+        metrics = {"dp_clip_norm": self._clip(state), "epsilon": epsilon}
         return {**state, "clip": clip, **ledger}, metrics
 
     def public_count(self, updates: Updates) -> int:
@@ -169,6 +169,9 @@ class PrivateMean(LastLink):
     def _divisor(self, updates: Updates) -> int:
         return self.cohort_size or updates.num_sampled
 
+    def _clip(self, state: dict[str, Any]) -> float:
+        return self.fixed_clip or state["clip"]
+
     def _noise(self, state: dict[str, Any], updates: Updates) -> tuple[int, float, Any]:
         """Returns the divisor, the deviation of the noise on the sum, and what draws it."""
         multiplier = self.multiplier
@@ -176,7 +179,7 @@ class PrivateMean(LastLink):
             # The votes use up part of the multiplier, so the updates need more noise.
             multiplier = (multiplier**-2 - (2 * self._vote_deviation(updates)) ** -2) ** -0.5
         rng = updates.device.rng(derive_seed(updates.seed, purpose="updates"))
-        return self._divisor(updates), multiplier * self.clip_norm(state), rng
+        return self._divisor(updates), multiplier * self._clip(state), rng
 
     def _vote_deviation(self, updates: Updates) -> float:
         """The paper's cohort / 20, raised where that would leave too little for the updates."""

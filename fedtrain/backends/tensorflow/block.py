@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.algorithms.aggregators.base import Sizes
 from fedtrain.backends.batching import ClientBatches, rows_of_padding
 from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.passes import TrainingTotals
@@ -31,7 +32,7 @@ _HUGE_BYTES = 64 << 20  # Of the weights. Then memory counts for more than a sec
 class BlockTotals(NamedTuple):
     totals: TrainingTotals  # Summed over the clients, all but the metrics' times their weights.
     # A row for each client, and perhaps spare ones: its loss times its examples, and its update's
-    # norm where that is clipped.
+    # `Sizes`, which are 0 unless measured.
     outcomes: Any
 
 
@@ -50,8 +51,9 @@ class BlockFunction:
     true size outside XLA.
     """
 
-    def __init__(self, steps: LocalSteps, examples: Examples, clips: bool = False) -> None:
-        self._steps, self._clips = steps, clips
+    def __init__(self, steps: LocalSteps, examples: Examples, measures: Sizes) -> None:
+        """`measures` has a truth value for each size, and only those are held to their bounds."""
+        self._steps, self._measures = steps, measures
         model, size = steps.model.model, steps.setup.local.batch_size
         uses_xla = xla_rule.uses_xla(model, size)
         self._spare_batches = rows_of_padding(examples) // abs(size)
@@ -83,12 +85,12 @@ class BlockFunction:
         message: ServerMessage,
         clients: Sequence[ClientBatches],
         weights: Sequence[float],
-        clip: float,
+        bounds: Sizes,
     ) -> BlockTotals:
-        found = self._call(message, BlockData.of(clients, weights, clip, self._xla_sizes))
+        found = self._call(message, BlockData.of(clients, weights, bounds, self._xla_sizes))
         if self._looks_up_in_xla and not np.isfinite(internals.view(found.outcomes)).all():
             # If an id out of range is the cause, the same steps outside XLA raise an error.
-            self._call(message, BlockData.of(clients, weights, clip, range(0)))
+            self._call(message, BlockData.of(clients, weights, bounds, range(0)))
         return found
 
     def _call(self, message: ServerMessage, arrays: BlockData) -> BlockTotals:
@@ -206,7 +208,7 @@ class BlockFunction:
         start = self._steps.start(message, tf.zeros(2, tf.int64))
         totals = self._steps.totals(message, start)
         zeros = tf.nest.map_structure(lambda like: tf.zeros(like.shape, like.dtype), totals)
-        return BlockTotals(zeros, tf.zeros([count, 2], tf.float64))
+        return BlockTotals(zeros, tf.zeros([count, 3], tf.float64))
 
     def _add_client(
         self, totals: TrainingTotals, message: ServerMessage, local: LocalState, each: EachClient
@@ -221,20 +223,26 @@ class BlockFunction:
 
         `more_squares` are those of a part of its update that `local` does not have.
         """
-        own, norm = self._steps.totals(message, local), tf.zeros([], tf.float64)
-        if self._clips:
+        own = self._steps.totals(message, local)
+        entry = norm = tf.zeros([], tf.float64)
+        if self._measures.entry:
+            largest = (tf.reduce_max(tf.abs(array)) for array in own.delta)
+            entry = functools.reduce(tf.maximum, map(_as_float64, largest), entry)
+        if self._measures.norm:
             squares = (tf.reduce_sum(tf.square(_at_least_float32(array))) for array in own.delta)
-            norm = tf.sqrt(sum(tf.cast(term, tf.float64) for term in squares) + more_squares)
+            norm = tf.sqrt(sum(map(_as_float64, squares)) + more_squares)
+        outcome = tf.stack([_as_float64(local.loss), entry, norm])
         others = _scaled(own._replace(delta=[], metric_sums=[]), each.weight)
-        delta = _scaled(own.delta, self._share(each, norm))
-        outcome = tf.stack([tf.cast(local.loss, tf.float64), norm])
+        delta = _scaled(own.delta, self._share(each, outcome))
         return others._replace(delta=delta, metric_sums=own.metric_sums), outcome
 
-    def _share(self, each: EachClient, norm: tf.Tensor) -> tf.Tensor:
-        """Returns what an update of this norm is multiplied by in the sum."""
-        if not self._clips:
+    def _share(self, each: EachClient, outcome: tf.Tensor) -> tf.Tensor:
+        """Returns what the client's update is multiplied by in the sum."""
+        if not self._measures.norm:
             return each.weight
-        return tf.cast(each.weight, tf.float64) * each.clip / tf.maximum(norm, each.clip)
+        sizes, bounds = Sizes(*tf.unstack(outcome[1:])), Sizes(*tf.unstack(each.bounds))
+        clipped = tf.where(sizes.norm > bounds.norm, bounds.norm / sizes.norm, 1)
+        return _as_float64(each.weight) * _as_float64(sizes.entry <= bounds.entry) * clipped
 
     def _stack_batches(self, data: BlockData, steps: tf.Tensor) -> StackedBatches:
         starts, ends = tf.gather(data.step_starts, steps), tf.gather(data.step_starts, steps + 1)
@@ -266,6 +274,10 @@ def gather(nest: Any, rows: tf.Tensor) -> Any:
 
 def _scaled(nest: Any, factor: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda array: tf.cast(factor, array.dtype) * array, nest)
+
+
+def _as_float64(value: tf.Tensor) -> tf.Tensor:
+    return tf.cast(value, tf.float64)
 
 
 def _at_least_float32(array: tf.Tensor) -> tf.Tensor:

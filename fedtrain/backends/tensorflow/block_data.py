@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.algorithms.aggregators.base import Sizes
 from fedtrain.backends.batching import ClientBatches
 from fedtrain.backends.tensorflow import internals
 from fedtrain.data.clients import count_rows, join_rows, map_examples
@@ -18,7 +19,7 @@ class EachClient(NamedTuple):
     num_xla_steps: Any  # The leading steps, whose sizes XLA takes.
     dropout_key: Any
     weight: Any
-    clip: Any  # The bound on its update's norm.
+    bounds: Any  # On its update, in the order of `Sizes`.
 
 
 class BlockData(NamedTuple):
@@ -34,7 +35,7 @@ class BlockData(NamedTuple):
         cls,
         clients: Sequence[ClientBatches],
         weights: Sequence[float],
-        clip: float,
+        bounds: Sizes,
         xla_sizes: range,
     ) -> "BlockData":
         first_rows = _starts([count_rows(one.examples) for one in clients])
@@ -51,7 +52,7 @@ class BlockData(NamedTuple):
                 num_xla_steps=np.array([*map(len, in_xla)], np.int32),
                 dropout_key=np.array([one.dropout_key for one in clients]),
                 weight=np.array(weights, np.float32),
-                clip=np.full(len(clients), clip),
+                bounds=np.array([bounds] * len(clients), np.float64),
             ),
         )
 

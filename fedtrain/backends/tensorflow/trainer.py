@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedtrain.algorithms.aggregators.base import Sizes
 from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
@@ -56,13 +57,13 @@ class TensorFlowTrainer(Trainer):
     def run_clients(
         self, work: ClientWork, block: LoadedBlock, states: Mapping[str, Any]
     ) -> Iterator[ClientResults]:
-        if not work.is_plain_mean and work.lone_clip is None:
+        if not work.is_plain_mean and work.bounds is None:
             yield from super().run_clients(work, block, states)
             return
         for _, group in itertools.groupby(block.usable, lambda batches: batches.layout):
             if work.is_plain_mean:
                 yield from self._sum_plain_training(work, [*group])
-            elif results := self._sum_clipped(work, alike := [*group]):
+            elif results := self._sum_bounded(work, alike := [*group]):
                 yield results
             else:  # On the host a huge update is clipped, and one that is not finite left out.
                 yield from super().run_clients(work, block._replace(usable=alike), states)
@@ -109,18 +110,17 @@ class TensorFlowTrainer(Trainer):
         each = [Unsummed(loss, norm, len(c.order)) for loss, c in zip(losses, clients, strict=True)]
         return results_of(work, clients, sums, each)
 
-    def _sum_clipped(self, work: ClientWork, clients: list[ClientBatches]) -> ClientResults | None:
-        """Likewise, with each change clipped first. Returns None unless all is finite."""
+    def _sum_bounded(self, work: ClientWork, clients: list[ClientBatches]) -> ClientResults | None:
+        """Likewise, with each change zeroed or clipped. Returns None unless all is finite."""
         weights, message = [c.weight(work.weighting) for c in clients], self._message_of(work)
-        totals, losses, norms = self._train(
-            TrainOptions(), message, clients, weights, work.lone_clip
-        )
-        if not (totals.is_finite and all(map(math.isfinite, norms))):
+        totals, losses, sizes = self._train(TrainOptions(), message, clients, weights, work.bounds)
+        if not (totals.is_finite and np.isfinite(sizes).all()):
             return None
-        counts = work.aggregator.counts_after_lone_clip(work.aggregator_state, norms)
+        counts = work.aggregator.counts_at(work.aggregator_state, sizes)
         sums = Contribution(totals.delta, {}, totals.statistics, counts, totals.metric_sums)
-        sizes = [len(batches.order) for batches in clients]
-        return results_of(work, clients, sums, [*map(Unsummed, losses, norms, sizes)])
+        parts = zip(losses, sizes, clients, strict=True)
+        each = [Unsummed(loss, own.norm, len(batches.order)) for loss, own, batches in parts]
+        return results_of(work, clients, sums, each)
 
     def _train(
         self,
@@ -128,25 +128,25 @@ class TensorFlowTrainer(Trainer):
         message: ServerMessage,
         clients: Sequence[ClientBatches],
         weights: Sequence[float],
-        clip: float | None = None,
-    ) -> tuple[TrainingTotals, list[float], list[float]]:
+        bounds: Sizes | None = None,
+    ) -> tuple[TrainingTotals, list[float], list[Sizes]]:
         """Returns what a `BlockFunction` does, as NumPy arrays and numbers."""
-        clips = clip is not None
-        key = options, clips, clients[0].layout, _layout(message.extras), bool(message.received)
+        measures = Sizes(bounds is not None and bounds.entry < math.inf, bounds is not None)
+        key = options, measures, clients[0].layout, _layout(message.extras), bool(message.received)
         with KERAS_LOCK:
             if key not in self._functions:
                 examples = clients[0].examples
                 steps = LocalSteps(self.model_for(examples), self.setup, options)
-                special = FirstDenseBlockFunction.find(steps, examples, clips)
-                self._functions[key] = special or BlockFunction(steps, examples, clips)
-        totals, outcomes = self._functions[key](message, clients, weights, clip or math.inf)
+                special = FirstDenseBlockFunction.find(steps, examples, measures)
+                self._functions[key] = special or BlockFunction(steps, examples, measures)
+        totals, outcomes = self._functions[key](message, clients, weights, bounds or Sizes())
         delta, gradients, norms, statistics, metrics = totals
         moved = dict(zip(statistics, _views(statistics.values()), strict=True))
         totals = TrainingTotals(
             _views(delta), _views(gradients), _views(norms), moved, _views(metrics)
         )
-        losses, update_norms = internals.view(outcomes)[: len(clients)].T.tolist()
-        return totals, losses, update_norms
+        losses, *sizes = internals.view(outcomes)[: len(clients)].T.tolist()
+        return totals, losses, [*map(Sizes, *sizes)]
 
     def _message_of(self, work: ClientWork) -> ServerMessage:
         """Returns the round's weights as tensors, converted once for all of its blocks."""

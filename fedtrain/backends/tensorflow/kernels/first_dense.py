@@ -18,6 +18,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedtrain.algorithms.aggregators.base import Sizes
 from fedtrain.backends.blocks import MOST_CLIENTS
 from fedtrain.backends.steps import LocalState, LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import graphs, internals, xla_rule
@@ -41,9 +42,9 @@ class FirstDenseBlockFunction(BlockFunction):
     """Gives what a `BlockFunction` does, within rounding. Use `find`."""
 
     def __init__(
-        self, steps: LocalSteps, examples: Examples, clips: bool, before: list[Any], layer: Any
+        self, steps: LocalSteps, examples: Examples, measures: Sizes, before: list[Any], layer: Any
     ) -> None:
-        super().__init__(steps, examples, clips)
+        super().__init__(steps, examples, measures)
         self._before, self._layer = before, layer
         size, trainable = steps.setup.local.batch_size, steps.model.trainable
         self._group_length = 1 << (_MOST_ROWS // size).bit_length() - 1
@@ -57,7 +58,7 @@ class FirstDenseBlockFunction(BlockFunction):
 
     @classmethod
     def find(
-        cls, steps: LocalSteps, examples: Examples, clips: bool = False
+        cls, steps: LocalSteps, examples: Examples, measures: Sizes
     ) -> "FirstDenseBlockFunction | None":
         """Returns None unless the method is exact and faster."""
         model, size = steps.model.model, steps.setup.local.batch_size
@@ -81,11 +82,12 @@ class FirstDenseBlockFunction(BlockFunction):
             and _num_owners(layer.kernel, model) == 1
             and xla_rule.has_only_stock_parts(model)
         )
-        return cls(steps, examples, clips, chain[:first], layer) if applies else None
+        return cls(steps, examples, measures, chain[:first], layer) if applies else None
 
     def _graph_code_for(self, data: BlockData) -> Callable[..., BlockTotals]:
         can_share_kernel = (
             self._are_small(data.clients)
+            and not self._measures.entry  # That needs each client's own kernel.
             and len(data.clients.weight) >= MOST_CLIENTS // 2
             and data.clients.num_steps.max() <= self._group_length
         )
@@ -136,9 +138,9 @@ class FirstDenseBlockFunction(BlockFunction):
             local, changes = self._run_group(
                 message, at(batches, index), inputs[index], products[index], each.num_steps, local
             )
-            squares = _squares_of_product(inputs[index], changes) if self._clips else 0.0
+            squares = _squares_of_product(inputs[index], changes) if self._measures.norm else 0.0
             own, outcome = self._weighted(message, local, each, squares)
-            changes *= tf.cast(self._share(each, outcome[1]), tf.float32)
+            changes *= tf.cast(self._share(each, outcome), tf.float32)
             return (
                 tf.nest.map_structure(tf.add, totals, own),
                 internals.with_row(outcomes, index, outcome),
