@@ -50,6 +50,7 @@ def with_row(tensor: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     return xla.dynamic_update_slice(tensor, row[None], [index] + [0] * row.shape.rank)
 
 
-def barrier(tensor: tf.Tensor) -> tf.Tensor:
+@tf.custom_gradient
+def barrier(tensor: tf.Tensor) -> Any:
     """Makes XLA compute a tensor as it is written, and not fold it into what uses it."""
-    return xla.optimization_barrier(tensor)[0]
+    return xla.optimization_barrier(tensor)[0], tf.identity

@@ -11,7 +11,7 @@ import tensorflow as tf
 from fedtrain.backends.tensorflow.internals import barrier
 from fedtrain.backends.tensorflow.kernels.products import as_rows, product
 
-_FEWEST_CHANNELS = 8  # That are copied a pixel at a time. Fewer would not fill a vector register.
+_FEWEST_CHANNELS = 8  # That fill a vector register.
 _SMALL_PATCH = 32  # Values under the kernel. Each is a copy of the image.
 _FEWEST_FILTERS = 32  # With fewer, a larger patch costs more to copy than to multiply.
 _MOST_VALUES = 1 << 19  # In all the patches of an example, which are kept for the gradient.
@@ -27,8 +27,9 @@ def are_small(layer: Any) -> bool:
 
 
 def are_worth_copying(layer: Any) -> bool:
-    values = math.prod([*layer.output.shape[1:3], *layer.kernel.shape[:3]])
-    return layer.filters >= _FEWEST_FILTERS and values <= _MOST_VALUES
+    size = math.prod(layer.kernel.shape[:3])
+    is_cheap = size <= _SMALL_PATCH or layer.filters >= _FEWEST_FILTERS
+    return is_cheap and size * math.prod(layer.output.shape[1:3]) <= _MOST_VALUES
 
 
 def convolve(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
@@ -37,12 +38,12 @@ def convolve(layer: Any, inputs: tf.Tensor) -> tf.Tensor:
     )
     (rows, above), (columns, beside) = (_windows(*axis, layer.padding) for axis in axes)
     images = tf.pad(inputs, [[0, 0], above, beside, [0, 0]])
-    kernel = as_rows(tf.convert_to_tensor(layer.kernel))
-    if images.shape[-1] < _FEWEST_CHANNELS:
-        outputs = tf.matmul(_by_planes(images, rows, columns), kernel, transpose_a=True)
-    else:
-        outputs = product(_by_pixels(images, rows, columns), kernel)
-    return tf.reshape(outputs, [-1, len(rows[0]), len(columns[0]), layer.filters])
+    down, across = len(rows[0]), len(columns[0])
+    if images.shape[-1] < _FEWEST_CHANNELS:  # Then a row of the patch is copied as one pixel.
+        shifted = [images[:, :, at.start : at.stop : at.step] for at in columns]
+        images, columns = barrier(tf.concat(shifted, -1)), [range(across)]
+    outputs = product(_patches(images, rows, columns), as_rows(tf.convert_to_tensor(layer.kernel)))
+    return tf.reshape(outputs, [-1, down, across, layer.filters])
 
 
 def _windows(length: int, size: int, stride: int, dilation: int, padding: str) -> Any:
@@ -54,15 +55,7 @@ def _windows(length: int, size: int, stride: int, dilation: int, padding: str) -
     return met, [zeros // 2, zeros - zeros // 2]
 
 
-def _by_planes(images: tf.Tensor, rows: list[range], columns: list[range]) -> tf.Tensor:
-    """Returns the patches as columns, which are shifted copies of each channel's plane."""
-    planes = tf.transpose(images, [3, 0, 1, 2])
-    across = tf.stack([planes[..., at.start : at.stop : at.step] for at in columns])
-    copies = tf.stack([across[..., at.start : at.stop : at.step, :] for at in rows])
-    return tf.reshape(copies, [len(rows) * len(columns) * images.shape[-1], -1])
-
-
-def _by_pixels(images: tf.Tensor, rows: list[range], columns: list[range]) -> tf.Tensor:
+def _patches(images: tf.Tensor, rows: list[range], columns: list[range]) -> tf.Tensor:
     """Returns the patches as rows. A table names their pixels, so one loop copies them all."""
     _, height, width, channels = images.shape
     if len(rows) == len(columns) == 1:
