@@ -7,8 +7,9 @@ from typing import Any
 
 import keras
 
+from fedtrain.backends.recurrent_layers import is_plain_lstm_or_gru
 from fedtrain.backends.tensorflow import kernels
-from fedtrain.backends.tensorflow.kernels import images, recurrent
+from fedtrain.backends.tensorflow.kernels import images
 from fedtrain.models import keras_internals, padding
 
 # Layers that XLA runs faster on a CPU. Its own convolutions there are several times slower.
@@ -89,7 +90,7 @@ def convolves(model: Any) -> bool:
 
 def _is_fast_in_xla(layer: Any, may_compile_long: bool) -> bool:
     name = type(layer).__name__
-    if name in _SLOW_TO_COMPILE or recurrent.covers(layer):
+    if name in _SLOW_TO_COMPILE or is_plain_lstm_or_gru(layer):
         return may_compile_long and kernels.may_replace(layer)
     return name in _XLA_LAYERS or images.is_fast_in_xla(layer, may_compile_long)
 

@@ -6,6 +6,7 @@ from typing import Any
 from keras import layers
 
 from fedtrain.backends.jax.kernels import embedding, recurrent, windows
+from fedtrain.backends.recurrent_layers import is_plain_lstm_or_gru
 from fedtrain.models.keras_internals import all_layers
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -22,7 +23,7 @@ def accelerate(model: Any, on_gpu: bool) -> None:
             layer.call = functools.partial(windows.max_pool, layer)
         elif type(layer) is layers.Embedding and not layer.quantization_mode:
             layer.call = functools.partial(embedding.embed, layer)
-        elif type(layer) in (layers.LSTM, layers.GRU) and recurrent.covers(layer):
+        elif is_plain_lstm_or_gru(layer):
             layer.inner_loop = functools.partial(recurrent.inner_loop, layer, on_gpu)
 
 

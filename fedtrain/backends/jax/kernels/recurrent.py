@@ -19,17 +19,6 @@ _UNROLLED_ON_A_GPU = 8  # Time steps in one turn of a loop. More take long to co
 Cell = Callable[[Any, Any, list[Any]], list[Any]]
 
 
-def covers(layer: Any) -> bool:
-    cell = layer.cell
-    return (
-        cell.activation is keras.activations.tanh
-        and cell.recurrent_activation is keras.activations.sigmoid
-        and getattr(cell, "reset_after", True)
-        and not (cell.recurrent_dropout or layer.stateful)
-        and (cell.implementation == 2 or not cell.dropout)
-    )
-
-
 def inner_loop(
     layer: Any, on_gpu: bool, sequences: Any, initial_state: Any, mask: Any, training: bool = False
 ) -> tuple[Any, Any, list[Any]]:

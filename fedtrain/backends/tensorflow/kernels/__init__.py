@@ -7,6 +7,7 @@ from typing import Any
 
 from keras import layers
 
+from fedtrain.backends.recurrent_layers import is_plain_lstm_or_gru
 from fedtrain.backends.tensorflow import graphs, internals
 from fedtrain.backends.tensorflow.kernels import embedding, group_norm, images, products, recurrent
 from fedtrain.models.keras_internals import all_layers, is_keras_2
@@ -37,7 +38,7 @@ def accelerate(model: Any) -> None:
             _replace(layer, "call", embedding.look_up)
         elif tiny and kind is not layers.LSTM:
             continue
-        elif recurrent.covers(layer):
+        elif is_plain_lstm_or_gru(layer):
             _replace(layer, "inner_loop", recurrent.inner_loop)
         elif kind is layers.GroupNormalization and group_norm.covers(layer):
             _replace(layer, "call", group_norm.normalize)

@@ -82,19 +82,6 @@ class _Gru:
 _CELLS = {keras.layers.LSTM: _Lstm, keras.layers.GRU: _Gru}
 
 
-def covers(layer: Any) -> bool:
-    if type(layer) not in _CELLS:
-        return False
-    cell = layer.cell
-    return (
-        cell.activation is keras.activations.tanh
-        and cell.recurrent_activation is keras.activations.sigmoid
-        and getattr(cell, "reset_after", True)
-        and not (cell.recurrent_dropout or layer.stateful)
-        and (cell.implementation == 2 or not cell.dropout)
-    )
-
-
 def inner_loop(
     layer: Any, sequences: tf.Tensor, initial_state: Any, mask: Any, training: bool = False
 ) -> tuple[tf.Tensor, tf.Tensor, Arrays]:
