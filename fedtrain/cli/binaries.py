@@ -13,8 +13,9 @@ from absl import flags as absl_flags
 from fedtrain.algorithms.catalog import OWN_CLASSES
 from fedtrain.algorithms.settings import OPTIMIZER_ARGUMENTS
 from fedtrain.assembly import config, own_classes
+from fedtrain.assembly.preparation import Objects
 from fedtrain.assembly.process import python_defaults
-from fedtrain.assembly.training import Objects, run_training
+from fedtrain.assembly.training import run_training
 from fedtrain.cli import flags
 from fedtrain.core import caller
 from fedtrain.core.console import exit_status_of, logging_to_console

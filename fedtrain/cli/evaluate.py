@@ -7,8 +7,8 @@ import math
 import sys
 from collections.abc import Sequence
 
+from fedtrain.assembly.preparation import ENCODING_ADVICE
 from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
-from fedtrain.assembly.training import ENCODING_ADVICE
 from fedtrain.cli import flags
 from fedtrain.cli.status import OutputSettings, print_json
 from fedtrain.core.csv_text import csv_line

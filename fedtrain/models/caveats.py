@@ -12,7 +12,7 @@ _warned_of: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 
 
 def warn_once(model: Any, model_fn: Any) -> None:
-    """A run builds its model several times, from one `model_fn`."""
+    """A run may build its model several times, from one `model_fn`."""
     if any(id(each) in _warned_of for each in (model, model_fn)):
         return
     for caveat in _caveats(model):
