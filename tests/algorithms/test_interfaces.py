@@ -14,6 +14,7 @@ from tests.algorithms.problem import bits, by_examples, local_sgd, train, vector
 from tests.support import REPO, read_results, run_cli
 
 
+@pytest.mark.slow
 def test_optimizer_objects_equal_their_flags(make_process):
     import keras
 

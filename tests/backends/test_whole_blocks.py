@@ -60,7 +60,7 @@ def ways(backend, monkeypatch):
     ("inputs", "num_clients", "is_huge", "way"),
     [
         (6, 24, False, "_train_small_clients"),
-        (130, 40, False, "_train_on_one_kernel"),
+        pytest.param(130, 40, False, "_train_on_one_kernel", marks=pytest.mark.slow),
         pytest.param(6, 4, False, "_train_block", marks=pytest.mark.slow),
         pytest.param(6, 4, True, "_train_one_client", marks=pytest.mark.slow),
     ],

@@ -82,6 +82,7 @@ def test_a_heavy_model_is_spared_much_padding(tensorflow, keras, batch_size, few
     assert fewest_rows_to_pad(strided(keras), batch_size) == fewest
 
 
+@pytest.mark.slow
 def test_a_transformer_trains_as_in_keras_and_refuses_an_unknown_id(tensorflow, keras):
     def model_fn():
         return compiled(transformer(keras))
@@ -97,6 +98,7 @@ def test_a_transformer_trains_as_in_keras_and_refuses_an_unknown_id(tensorflow, 
 
 
 @pytest.mark.parametrize("build", [strided, recurrent])
+@pytest.mark.slow
 def test_a_padded_last_batch_counts_for_its_own_rows(keras, uses_xla, build):
     def model_fn():
         return compiled(build(keras))

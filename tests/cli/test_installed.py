@@ -73,6 +73,7 @@ def files_in(folder):
     return {path.relative_to(folder) for path in files if not path.name.startswith(".")}
 
 
+@pytest.mark.slow
 def test_help_status_verify_and_report_never_load_tensorflow(study, tmp_path):
     commands = [["--help"], *([name, "--help"] for name in SUBCOMMANDS)]
     commands += [["status", str(study)], ["verify", str(study)]]

@@ -162,6 +162,7 @@ def test_a_wrong_model_flag_is_explained(here, flags, advice):
     assert not (here / "runs").exists()
 
 
+@pytest.mark.slow
 def test_config_flags_repeats_a_run_whatever_its_columns_are_called(here):
     label, dropped = "ill\nor not", "note, \nfree"
     with open("table.csv", "w", newline="") as file:

@@ -21,6 +21,7 @@ def run_binary(name, *flags):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_train_takes_a_data_frame_a_function_and_hooks(backend, patients):
     import keras
 

@@ -100,6 +100,7 @@ def test_missing_or_damaged_views_are_rebuilt(copy, study):
     assert (table["server_adam_beta_2"], table["clients_per_round"]) == ("0.95", "3")
 
 
+@pytest.mark.slow
 def test_config_flags_repeats_a_run_and_resume_extends_it_anywhere(study, here, patients):
     again = ["--root_output_dir=runs", "--exp_name=again", "--total_rounds=5"]
     run_cli("train", f"--flagfile={study / 'config.flags'}", *again)

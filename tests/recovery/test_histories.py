@@ -64,6 +64,7 @@ def compare(start, tmp_path, seeds, total_rounds, **options):
             assert found[name] == unbroken[name], (seed, name, told)
 
 
+@pytest.mark.slow
 def test_histories_of_a_process_that_rarely_changes_its_state_in_place(parent, tmp_path):
     def start(*job):
         return parent.start(jobs.rare_changes, *job)

@@ -29,6 +29,7 @@ def train(folder, total_rounds, stop_in=None, **flags):
     return folder / "runs/run"
 
 
+@pytest.mark.slow
 def test_ending_where_it_was_preempted_scores_that_round(backend, tmp_path, capsys):
     with pytest.raises(SystemExit):
         train(tmp_path / "cut", 50, stop_in=9)
@@ -126,6 +127,7 @@ def test_half_a_round_is_never_saved(run, size, ending):
     assert saved.round_num >= (9 if size == 8 else 8)
 
 
+@pytest.mark.slow
 def test_half_a_round_of_an_algorithm_that_changes_client_states_in_place(backend, tmp_path):
     class Counting(fedtrain.FedAvg):
         fails_in = 5

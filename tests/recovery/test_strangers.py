@@ -88,6 +88,7 @@ def places(node):
             yield from places(node[key])
 
 
+@pytest.mark.slow
 def test_fuzzed_manifests(sample, capfd):
     checkpoint, original = sample
     rng, refusals = random.Random(0), 0

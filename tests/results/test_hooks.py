@@ -100,6 +100,7 @@ def test_a_rollback_leaves_one_record_a_round_and_patience_carries_over(study, t
     assert [s.step for s in read_tensorboard(run, watching).Scalars("eval/loss")] == [*range(8)]
 
 
+@pytest.mark.slow
 def test_a_hook_that_raises_is_named_and_the_last_finished_round_is_kept(study, monkeypatch):
     flags, unbroken = study
     run = unbroken.with_name("failing")

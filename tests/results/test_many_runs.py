@@ -59,6 +59,7 @@ def test_status_has_a_row_for_each_run(runs):
     assert "no run at runs/typo" in run_cli("status", "runs/cut", "runs/typo", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_report_includes_linked_runs_and_names_a_damaged_one(runs):
     outcome = run_cli("report", "runs")
     assert "Leaving out a run" in outcome.stderr and "runs/broken" in outcome.stderr
