@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import shlex
 import textwrap
 from collections.abc import Mapping
@@ -25,6 +24,7 @@ from fedtrain.core.user_code import FROM_PYTHON
 from fedtrain.loop.views import RESULTS_FILE, View
 from fedtrain.models import saving
 from fedtrain.models.arguments import is_model_flag
+from fedtrain.models.weight_layers import count_parameters
 from fedtrain.storage.ownership import OwnFiles, marked
 from fedtrain.storage.staging import scratch_folder
 
@@ -63,7 +63,7 @@ def describe_settings(
         break_on_hyphens=False,
     )
     trainable, fixed = (
-        sum(math.prod(weight.shape) for weight in weights)
+        count_parameters(weights)
         for weights in (model.trainable_weights, model.non_trainable_weights)
     )
     size = f"{trainable + fixed:,} parameters" + (f" ({trainable:,} trainable)" if fixed else "")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from fedtrain.models import keras_internals
@@ -13,6 +14,10 @@ def holders(model: Any) -> dict[int, Any]:
     return {id(variable): layer for layer in layers for variable in layer.weights}
 
 
+def count_parameters(weights: Iterable[Any]) -> int:
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
 def products_an_example(model: Any) -> float:
     """Counts the weights of a model that uses each once an example, and is infinite for others."""
     for layer in {id(layer): layer for layer in holders(model).values()}.values():
@@ -20,4 +25,4 @@ def products_an_example(model: Any) -> float:
             if len(layer.input.shape) == len(layer.output.shape) == 2:
                 continue
         return math.inf
-    return sum(math.prod(weight.shape) for weight in model.weights)
+    return count_parameters(model.weights)

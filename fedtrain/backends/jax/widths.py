@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from fedtrain.models import keras_internals
+from fedtrain.models.weight_layers import count_parameters
 
 # Cohorts are mostly round numbers, which these divide without leaving places idle.
 _DEFAULT_WIDTHS = (1, 2, 5, 10, 20, 50, 200)
@@ -18,7 +19,7 @@ _ROUND_NUMBERS = (1, 5, 25)  # Times a power of two.
 
 def default_width(model: Any, batch_size: int) -> int:
     """Returns the clients of a block, where --clients_per_block is left out."""
-    weights = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+    weights = count_parameters(model.trainable_weights)
     activations = _activations(model) * (_UNKNOWN_SIZE if batch_size == -1 else batch_size)
     most = _BLOCK_BYTES / (4 * _COPIES * max(weights + activations, 1))
     return max(width for width in _DEFAULT_WIDTHS if width <= max(most, 1))
@@ -39,7 +40,7 @@ def _activations(model: Any) -> int:
     """Estimates the values that the layers put out for one example."""
     nodes = keras_internals.graph_nodes(model)
     if not nodes:  # A subclassed model does not tell, so it is taken to be large.
-        return max(sum(math.prod(weight.shape) for weight in model.weights) // 8, 2**14)
+        return max(count_parameters(model.weights) // 8, 2**14)
     total = 0
     for node in nodes:
         if isinstance(node.operation, keras.Model):

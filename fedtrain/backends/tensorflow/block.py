@@ -71,7 +71,7 @@ class BlockFunction:
         lengths = _STEPS_PER_CALL_IF_SLOW_TO_COMPILE if is_slow else _STEPS_PER_CALL
         longest = 1 << (max(self._spare_batches, 1).bit_length() - 1)
         self._lengths = tuple(sorted({min(length, longest) for length in lengths}))
-        self._is_huge = 4 * sum(math.prod(w.shape) for w in steps.model.trainable) >= _HUGE_BYTES
+        self._is_huge = 4 * weight_layers.count_parameters(steps.model.trainable) >= _HUGE_BYTES
         self._is_dense = math.isfinite(weight_layers.products_an_example(model))
         self._small_lengths = [
             length

@@ -1,7 +1,6 @@
 """Faster CPU code for stock Keras layers, with the same values within rounding."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +10,14 @@ from fedtrain.backends.recurrent_layers import is_plain_lstm_or_gru
 from fedtrain.backends.tensorflow import graphs, internals
 from fedtrain.backends.tensorflow.kernels import embedding, group_norm, images, products, recurrent
 from fedtrain.models.keras_internals import all_layers, is_keras_2
+from fedtrain.models.weight_layers import count_parameters
 
 _FEWEST_WEIGHTS = 3000
 
 
 def is_tiny(model: Any) -> bool:
     """Tells whether compiling most kinds of layer would take longer than it is likely to save."""
-    return sum(math.prod(weight.shape) for weight in model.weights) < _FEWEST_WEIGHTS
+    return count_parameters(model.weights) < _FEWEST_WEIGHTS
 
 
 def may_replace(layer: Any) -> bool:
