@@ -132,10 +132,11 @@ class Courier:
         asked_at = self._asked_at = time.monotonic()
         try:
             self._worker.request(method, arguments)
-            while not self._worker.has_answered(within_secs=_PATIENCE_SECS):
-                if not self._ending.is_set():
+            while not self._worker.has_answered(within_secs=1.0):
+                waited_secs = time.monotonic() - asked_at
+                if waited_secs > _PATIENCE_SECS and not self._ending.is_set():
                     self._warn(_silence())
-                if time.monotonic() - asked_at > _RESTART_AFTER_SECS:
+                if waited_secs > _RESTART_AFTER_SECS:
                     self._worker.kill()
             return self._worker.answer()
         finally:
