@@ -21,7 +21,7 @@ def floats(tensors):
     return [tensor for tensor in tensors if tensor.dtype.is_floating]
 
 
-def compare_with_stock(tf, model, arrays, share_of_largest=0, in_xla=False):
+def compare_with_stock(tf, model, arrays, share_of_largest=0, in_xla=False, rows=None):
     """Checks the values, and returns the types of the operations of the faster graph."""
     import keras
 
@@ -42,7 +42,7 @@ def compare_with_stock(tf, model, arrays, share_of_largest=0, in_xla=False):
     for variable, seed in zip(model.non_trainable_variables, seeds, strict=True):
         variable.assign(seed)
     accelerate(model)
-    specs = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in inputs]
+    specs = [tf.TensorSpec([rows, *tensor.shape[1:]], tensor.dtype) for tensor in inputs]
     function = tf.function(outputs_and_gradients, autograph=False, jit_compile=in_xla)
     function = function.get_concrete_function(*specs)
     for found, stock in zip(function(*inputs), expected, strict=True):
@@ -84,6 +84,23 @@ def test_recurrent_layer(tensorflow, keras, kind, masked, options, is_fast):
     model = keras.Model(inputs + [mask] * masked, outputs)
     operations = compare_with_stock(tensorflow, model, arrays + [MASK] * masked)
     assert has_stock_loop(operations) != is_fast
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "units"), [("LSTM", 183), ("GRU", 210)])
+def test_a_wide_recurrent_layer_takes_eight_rows_as_columns(
+    tensorflow, keras, kind, units, monkeypatch
+):
+    from fedtrain.backends.tensorflow.kernels import recurrent
+
+    times, forms = recurrent._times, []
+    monkeypatch.setattr(recurrent, "_times", lambda *args: forms.append(args[2]) or times(*args))
+    inputs = keras.Input((4, 2)), keras.Input((4,), dtype="bool")
+    layer = getattr(keras.layers, kind)(units, return_sequences=True, bias_initializer="normal")
+    model = keras.Model(inputs, layer(inputs[0], mask=inputs[1]))
+    x = np.random.default_rng(0).normal(size=(8, 4, 2)).astype(np.float32)
+    compare_with_stock(tensorflow, model, [x, np.resize(MASK, (8, 4))], 1e-6, True, rows=8)
+    assert forms == [True, True]
 
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")

@@ -14,6 +14,9 @@ from fedtrain.backends.tensorflow.internals import barrier
 from fedtrain.backends.tensorflow.kernels.products import as_rows, over_rows, transposed
 from fedtrain.core.state import Arrays
 
+_VECTOR_LENGTH = 8
+_CACHED_WEIGHTS = 1 << 17  # As many as stay in a core's own cache.
+
 
 class _Lstm:
     """Its gates are input, forget, cell and output, and its states the output and the carry."""
@@ -25,7 +28,7 @@ class _Lstm:
         """Returns the next states, and what `slopes` needs besides them."""
         units = states[0].shape[-1]
         # sigmoid(x) is (1 + tanh(x / 2)) / 2, so one loop that XLA vectorises serves all four.
-        scale = _widened(tf.repeat([0.5, 0.5, 1.0, 0.5], units))
+        scale = _widened(tf.repeat([0.5, 0.5, 1.0, 0.5], units))[: from_hidden.shape[-1]]
         gates = scale * tf.tanh(scale * (from_inputs + from_hidden)) + (1 - scale)
         i, f, g, o = _apart(gates, units, 4)
         carry = f * states[1] + i * g
@@ -134,12 +137,15 @@ def _recur(cell: Any, live: Any, *arguments: Any) -> Arrays:
 @xla_function
 def _forward(cell: Any, live: Any, inputs: tf.Tensor, first: Arrays, weights: Arrays) -> Any:
     """Returns the states after each step, and what the cell keeps of each."""
-    kernel, recurrent, bias, *recurrent_bias = map(_widened, weights)
+    by_columns = _suits_columns(inputs, weights[1])
+    kernel, recurrent, bias, *recurrent_bias = weights if by_columns else map(_widened, weights)
+    if by_columns:
+        recurrent = transposed(recurrent)
     from_inputs = tf.tensordot(inputs, kernel, 1) + bias
     steps = tf.shape(inputs)[0]
 
     def step(t: tf.Tensor, before: Arrays, records: Any) -> Any:
-        from_hidden = sum(recurrent_bias, before[0] @ recurrent)
+        from_hidden = sum(recurrent_bias, _times(before[0], recurrent, by_columns))
         after, kept = cell.step(from_inputs[t], from_hidden, before)
         after = _where_live(live, t, after, before)
         return (
@@ -159,7 +165,8 @@ def _backward(cell: Any, live: Any, inputs: Any, first: Arrays, weights: Arrays,
     after, kept, d_hidden, d_last = rest
     kernel, recurrent, *biases = weights
     width, steps = kernel.shape[1], tf.shape(inputs)[0]
-    back = transposed(_widened(recurrent))[:width]
+    by_columns = _suits_columns(inputs, recurrent)
+    back = recurrent if by_columns else transposed(_widened(recurrent))[:width]
     before = [tf.concat([a[None], b[:-1]], 0) for a, b in zip(first, after, strict=True)]
     slopes = cell.slopes(kept, before, after)
 
@@ -169,7 +176,7 @@ def _backward(cell: Any, live: Any, inputs: Any, first: Arrays, weights: Arrays,
         # Fused with the reshape, a loop would divide to find each value's gate.
         d_products = [tf.reshape(barrier(each), [-1, width]) for each in d_products]
         d_products = _where_live(live, t, d_products, [0.0] * len(d_products))
-        d_before[0] += d_products[-1] @ back
+        d_before[0] += _times(d_products[-1], back, by_columns)
         records = [r.write(t, v) for r, v in zip(records, d_products, strict=True)]
         return t - 1, _where_live(live, t, d_before, d_after), records
 
@@ -193,6 +200,18 @@ def _where_live(live: Any, t: tf.Tensor, values: Arrays, others: Arrays) -> Arra
     if live is None:
         return values
     return [tf.where(live[t], *pair) for pair in zip(values, others, strict=True)]
+
+
+def _suits_columns(inputs: tf.Tensor, recurrent: tf.Tensor) -> bool:
+    """Tells whether the loop's products are faster with an example in each column."""
+    rows = inputs.shape[1]
+    fills_vectors = rows is not None and rows % _VECTOR_LENGTH == 0
+    return fills_vectors and recurrent.shape.num_elements() > _CACHED_WEIGHTS
+
+
+def _times(rows: tf.Tensor, matrix: tf.Tensor, by_columns: bool) -> tf.Tensor:
+    """`by_columns` takes the matrix transposed. On the left, it is read in order and not copied."""
+    return transposed(barrier(matrix @ transposed(rows))) if by_columns else rows @ matrix
 
 
 def _widened(matrix: tf.Tensor) -> tf.Tensor:
