@@ -108,7 +108,9 @@ def test_a_padded_last_batch_counts_for_its_own_rows(keras, uses_xla, build):
     cohort = [dataclasses.replace(client, id=name) for name in "abcd"]
     with open_engine(model_fn, batch_size=4) as engine:
         assert_trains_as_keras_does(engine, model_fn, keras.optimizers.SGD(RATE), client)
-        assert bits(first_round(engine, cohort)) == bits(first_round(engine, cohort))
+        side_by_side = first_round(engine, cohort)
+    with open_engine(model_fn, workers=1, batch_size=4) as engine:
+        assert bits(first_round(engine, cohort)) == bits(side_by_side)
 
 
 def test_padding_keeps_the_mask_of_an_embedding(keras, uses_xla):
