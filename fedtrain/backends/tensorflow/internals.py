@@ -1,4 +1,4 @@
-"""Every private name of TensorFlow that fedtrain uses, but for one in data/readers/in_memory.py.
+"""Every private name of TensorFlow that fedtrain uses, but for one in data/readers/tf_data.py.
 
 setup.py caps TensorFlow's version for their sake, and tests/test_internals.py calls each of them.
 """

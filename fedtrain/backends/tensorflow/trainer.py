@@ -63,7 +63,7 @@ class TensorFlowTrainer(Trainer):
         for _, group in itertools.groupby(block.usable, lambda batches: batches.layout):
             if work.is_plain_mean:
                 yield from self._sum_plain_training(work, [*group])
-            elif results := self._sum_bounded(work, alike := [*group]):
+            elif results := self._sum_if_finite(work, alike := [*group], work.bounds):
                 yield results
             else:  # On the host a huge update is clipped, and one that is not finite left out.
                 yield from super().run_clients(work, block._replace(usable=alike), states)
@@ -95,32 +95,26 @@ class TensorFlowTrainer(Trainer):
             yield results
 
     def _sum_if_finite(
-        self, work: ClientWork, clients: list[ClientBatches]
+        self, work: ClientWork, clients: list[ClientBatches], bounds: Sizes | None = None
     ) -> ClientResults | None:
-        weights = [batches.weight(work.weighting) for batches in clients]
-        totals, losses, _ = self._train(TrainOptions(), self._message_of(work), clients, weights)
-        if len(clients) == 1:
+        """With `bounds`, each client's change is zeroed or clipped before it is added."""
+        weights, message = [c.weight(work.weighting) for c in clients], self._message_of(work)
+        totals, losses, sizes = self._train(TrainOptions(), message, clients, weights, bounds)
+        norms: list[float | None]
+        if bounds is not None:
+            norms = [own.norm for own in sizes]
+            is_finite = totals.is_finite and np.isfinite(sizes).all()
+        elif len(clients) == 1:
             norm, is_finite = checked_norm(totals.delta, weights[0])
-            is_finite = is_finite and totals._replace(delta=[]).is_finite
+            norms, is_finite = [norm], is_finite and totals._replace(delta=[]).is_finite
         else:  # Only their sum leaves the graph, and on some paths no client's own is ever formed.
-            norm, is_finite = None, totals.is_finite
+            norms, is_finite = [None] * len(clients), totals.is_finite
         if not is_finite:
             return None
-        sums = Contribution(totals.delta, {}, totals.statistics, {}, totals.metric_sums)
-        each = [Unsummed(loss, norm, len(c.order)) for loss, c in zip(losses, clients, strict=True)]
-        return results_of(work, clients, sums, each)
-
-    def _sum_bounded(self, work: ClientWork, clients: list[ClientBatches]) -> ClientResults | None:
-        """Likewise, with each change zeroed or clipped. Returns None unless all is finite."""
-        weights, message = [c.weight(work.weighting) for c in clients], self._message_of(work)
-        totals, losses, sizes = self._train(TrainOptions(), message, clients, weights, work.bounds)
-        if not (totals.is_finite and np.isfinite(sizes).all()):
-            return None
-        counts = work.aggregator.counts_at(work.aggregator_state, sizes)
+        counts = {} if bounds is None else work.aggregator.counts_at(work.aggregator_state, sizes)
         sums = Contribution(totals.delta, {}, totals.statistics, counts, totals.metric_sums)
-        parts = zip(losses, sizes, clients, strict=True)
-        each = [Unsummed(loss, own.norm, len(batches.order)) for loss, own, batches in parts]
-        return results_of(work, clients, sums, each)
+        each = map(Unsummed, losses, norms, [len(batches.order) for batches in clients])
+        return results_of(work, clients, sums, [*each])
 
     def _train(
         self,
