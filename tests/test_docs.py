@@ -53,9 +53,12 @@ def run_bash(code):
 
 def pages_with_examples():
     """Today's, and those of each released manual, which must go on running unchanged."""
+    scripts = []
     for page in [*PAGES, *sorted(REPO.glob("tests/releases/*/manual/*.md"))]:
-        if "<!-- test -->" in text_of(page):
-            code = "".join(code for _, code in MARKED_BLOCK.findall(text_of(page)))
+        code = "".join(code for _, code in MARKED_BLOCK.findall(text_of(page)))
+        runs_already = code and any(code in script for script in scripts)
+        if "<!-- test -->" in text_of(page) and not runs_already:
+            scripts.append(code)
             marks = [pytest.mark.shared_data] if any(name in code for name in REAL_DATA) else []
             yield pytest.param(page, id=str(page.relative_to(REPO)), marks=marks)
 
