@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from fedtrain.algorithms.contract import Weight
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.trainer import LoadedBlock, Trainer
-from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
+from fedtrain.engines.base import TrainerEngine
 
 # A finished block waits in memory until those before it are added, so their number is bounded.
 _BLOCKS_AHEAD_PER_WORKER = 6
@@ -24,7 +23,7 @@ class _Ahead(NamedTuple):
     loaded: dict[int, LoadedBlock]  # By the block's place.
 
 
-class ThreadEngine:
+class ThreadEngine(TrainerEngine):
     """An `Engine` on threads. Backends release the interpreter's lock while they compute.
 
     Args:
@@ -40,22 +39,13 @@ class ThreadEngine:
         workers: int,
         upcoming: Callable[[int], Sequence[Client]] | None = None,
     ) -> None:
-        self._trainer, self._upcoming = trainer, upcoming
-        self.uses_gpu = trainer.num_gpus > 0
+        super().__init__(trainer)
+        self._upcoming = upcoming
         fitting = max(_BYTES_AHEAD_PER_WORKER // trainer.update_bytes, 1)
         self._most_pending = workers * min(fitting, _BLOCKS_AHEAD_PER_WORKER)
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="fedtrain-client")
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="fedtrain-loader")
         self._ahead: Future[_Ahead] | None = None
-
-    def initial_weights(self) -> ModelWeights:
-        return self._trainer.initial_weights()
-
-    def describe_weights(self) -> list[Weight]:
-        return self._trainer.describe_weights()
-
-    def moving_statistics(self, sample: Client) -> Sequence[int]:
-        return self._trainer.moving_statistics(sample)
 
     def run_clients(
         self, work: ClientWork, cohort: Sequence[Client], states: Mapping[str, Any] | None = None

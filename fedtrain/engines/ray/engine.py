@@ -7,22 +7,21 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from fedtrain.algorithms.contract import Weight
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.protocol import Backend
 from fedtrain.backends.trainer import ClientSetup
 from fedtrain.core import frozen
 from fedtrain.core.device import on_host
-from fedtrain.core.state import ModelWeights
 from fedtrain.data.clients import Client
+from fedtrain.engines.base import TrainerEngine
 from fedtrain.engines.ray import cluster
 
 if TYPE_CHECKING:  # The other modules here import Ray, which `connect` must be first to do.
     from fedtrain.engines.ray.pool import ActorPool
 
 
-class RayEngine:
+class RayEngine(TrainerEngine):
     """An `Engine` whose bits are the local engine's: the same blocks, summed in the same order.
 
     Args:
@@ -40,8 +39,7 @@ class RayEngine:
         workers: int | None = None,
     ) -> None:
         # For the first weights, the blocks and the metrics. It runs no client.
-        self._trainer = backend.trainer(setup)
-        self.uses_gpu = self._trainer.num_gpus > 0
+        super().__init__(backend.trainer(setup))
         self._backend, self._setup, self._workers = backend, setup, workers
         self._pool: ActorPool | None = None
         self._frozen: dict[int, tuple[Any, Any]] = {}  # By id: each weight, and its reference.
@@ -53,15 +51,6 @@ class RayEngine:
 
             self._examples = SharedExamples()
             self._cleanup = stack.pop_all()
-
-    def initial_weights(self) -> ModelWeights:
-        return self._trainer.initial_weights()
-
-    def describe_weights(self) -> list[Weight]:
-        return self._trainer.describe_weights()
-
-    def moving_statistics(self, sample: Client) -> Sequence[int]:
-        return self._trainer.moving_statistics(sample)
 
     def start_workers(self, cohort: Sequence[Client]) -> None:
         """Starts enough for such a cohort, and waits until one has built the model and read data.
