@@ -15,7 +15,8 @@ ALGORITHM = "clients"  # The algorithm's `client_state`.
 PERSONAL = "personal"  # Its personal weights, by name.
 STATISTICS = "personal_statistics"  # Those of the model of `FedAvg.personal_weights`, by name.
 STAGES = "stages"  # The aggregator's stages' states, by their names.
-SLOTS = (ALGORITHM, PERSONAL, STATISTICS, STAGES)
+MODEL_SLOTS = (ALGORITHM, PERSONAL, STATISTICS)  # What may go into a client's own model.
+SLOTS = (*MODEL_SLOTS, STAGES)
 
 
 def kept_by(state: ServerState, client_ids: Iterable[str]) -> dict[str, Kept]:

@@ -98,8 +98,8 @@ def may_give_own_models(algorithm: FedAvg, pattern: str | None) -> bool:
 
 def has_trained(state: ServerState, client_id: str) -> bool:
     """Whether the client has anything of its own that may go into its model."""
-    parts = state.algorithm_state
-    return any(client_id in parts.get(slot, ()) for slot in kept.SLOTS if slot != kept.STAGES)
+    parts = state.algorithm_state or {}  # A baseline's state may have none.
+    return any(client_id in parts.get(slot, ()) for slot in kept.MODEL_SLOTS)
 
 
 def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeights:
