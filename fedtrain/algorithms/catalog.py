@@ -103,6 +103,9 @@ SECTIONS = (
     Section("Who takes part, and when.", (SamplerChoice, *SAMPLERS.values(), ClockSettings)),
 )
 OPTIONS = options_of(*SECTIONS)
+_OPTIONS_OF_PARTS = options_of(
+    *(kind for kinds in _CHOICES.values() for kind in kinds.values()), *aggregators.SWITCHED_ON
+)
 
 
 def choose_method(
@@ -123,8 +126,9 @@ def choose_method(
     flags = {
         name: o.parse(flags[name]) if name in flags else o.default for name, o in OPTIONS.items()
     }
-    (own_algorithm,) = (own or {}).get("algorithm", [None])
-    (sampler,) = (own or {}).get("sampler", [None])
+    own = own or {}
+    (own_algorithm,) = own.get("algorithm", [None])
+    (sampler,) = own.get("sampler", [None])
     kind, algorithm_flag = _algorithm_kind(flags, own_algorithm)
     if flags["server_learning_rate"] is None:
         flags["server_learning_rate"] = kind.default_server_rates.get(flags["server_optimizer"])
@@ -134,17 +138,17 @@ def choose_method(
     algorithm = own_algorithm or build(
         kind, flags, client_optimizer=client_optimizer, client_clip_norm=flags["client_clip_norm"]
     )
-    chosen = values_of(*([] if own_algorithm else [algorithm]))
+    chosen = {} if own_algorithm else values_of(algorithm)
     if sampler is None:
         sampler = build(_sampler_kind(flags["sampler"]), flags)
         chosen |= values_of(sampler)
     aggregator = aggregators.choose_chain(
         items_of("aggregator", flags["aggregator"]),
-        (own or {}).get("aggregator", ()),
+        own.get("aggregator", ()),
         flags,
         lambda: _private_parts(flags, sampler),
     )
-    (attack,) = (own or {}).get("attack", [None])
+    (attack,) = own.get("attack", [None])
     if attack is None and (attack := _built_in_attack(flags)):
         chosen |= values_of(attack)
     attacking = build(AttackChoice, flags)
@@ -199,8 +203,7 @@ def unused_options(flags: Mapping[str, Any]) -> set[str]:
     for link in aggregators.SWITCHED_ON:
         is_on = any(flags.get(switch) not in (None, "") for switch in link.switched_on_by)
         used.update(options_of(link) if is_on else link.switched_on_by)
-    parts = [kind for kinds in _CHOICES.values() for kind in kinds.values()]
-    unused = options_of(*parts, *aggregators.SWITCHED_ON).keys() - used
+    unused = _OPTIONS_OF_PARTS.keys() - used
     return unused | ({"attacker_fraction"} if flags.get("attack") in (None, "none") else set())
 
 
@@ -248,40 +251,44 @@ def _built_in_attack(flags: Mapping[str, Any]) -> Attack | None:
 
 def _private_parts(flags: Mapping[str, Any], sampler: Sampler) -> dict[str, Any]:
     """Returns the private mean's fields that follow from who takes part."""
-    is_new = type(sampler) is not Sampler or flags["client_profiles"] or flags["dp_target_epsilon"]
+    was_in_first_release = type(sampler) is Sampler and not (
+        flags["client_profiles"] or flags["dp_target_epsilon"]
+    )
     return {
         "accountant": accountant_for(sampler, flags["dp_mechanism"]),
-        "cohort_size": flags["clients_per_round"] if is_new else None,
+        "cohort_size": None if was_in_first_release else flags["clients_per_round"],
     }
 
 
 def _refuse_unused(flags: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
     """Refuses a flag of a part that is not in use, which would be ignored."""
-    parts = [kind for kinds in _CHOICES.values() for kind in kinds.values()]
-    for name, option in options_of(*parts, *aggregators.SWITCHED_ON).items():
-        # The release let a 0 pass for any of its flags.
+    for name, option in _OPTIONS_OF_PARTS.items():
+        # Release 0.1.0 let a 0 pass for any of its flags.
         is_set = flags[name] or (option.added_later and flags[name] is not None)
         if name not in chosen and is_set and flags[name] != option.default:
-            needed = [
-                f"--{flag}={choice}"
-                for flag, kinds in _CHOICES.items()
-                for choice, kind in kinds.items()
-                if name in options_of(kind)
-            ]
-            needed += [
-                f"--{switch}"
-                for link in aggregators.SWITCHED_ON
-                if name in options_of(link)
-                for switch in link.switched_on_by
-            ]
-            is_namesake = any(
-                name.replace("_", "").startswith(item.rpartition(":")[2].lower())
-                for flag in OWN_CLASSES
-                for item in items_of(flag, flags[flag])
-                if ":" in item
-            )
-            namesake = f" For an argument of your own class, write --own_{name}." * is_namesake
-            raise UsageError(
-                f"--{name}={flags[name]} has no effect without {' or '.join(needed)}. "
-                f"Add that, or remove it.{namesake}"
-            )
+            advice = "Add that, or remove it."
+            if _begins_as_an_own_class(name, flags):
+                advice += f" For an argument of your own class, write --own_{name}."
+            needed = " or ".join(_flags_that_use(name))
+            raise UsageError(f"--{name}={flags[name]} has no effect without {needed}. {advice}")
+
+
+def _flags_that_use(option: str) -> list[str]:
+    choices = [
+        f"--{flag}={choice}"
+        for flag, kinds in _CHOICES.items()
+        for choice, kind in kinds.items()
+        if option in options_of(kind)
+    ]
+    links = [link for link in aggregators.SWITCHED_ON if option in options_of(link)]
+    return choices + [f"--{switch}" for link in links for switch in link.switched_on_by]
+
+
+def _begins_as_an_own_class(option: str, flags: Mapping[str, Any]) -> bool:
+    """As `moon_mu` does beside --algorithm=mine.py:Moon."""
+    return any(
+        option.replace("_", "").startswith(item.rpartition(":")[2].lower())
+        for flag in OWN_CLASSES
+        for item in items_of(flag, flags[flag])
+        if ":" in item
+    )
