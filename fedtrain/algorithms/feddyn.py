@@ -42,10 +42,8 @@ class FedDyn(FedAvg):
 
     @traceable
     def server_update(self, state: Arrays, aggregate: Aggregate) -> tuple[Arrays, Arrays]:
-        share, means = (
-            aggregate.num_finished / cast(int, aggregate.population_size),
-            aggregate.delta,
-        )
+        share = aggregate.num_finished / cast(int, aggregate.population_size)
+        means = aggregate.delta
         state = [h - self.alpha * share * mean for h, mean in zip(state, means, strict=True)]
         return state, [mean - h / self.alpha for mean, h in zip(means, state, strict=True)]
 

@@ -45,8 +45,9 @@ class Moon(FedAvg):
     @traceable
     def _loss(self, model: StepModel, weights: Arrays, x: Any, y: Any, others: Any) -> Any:
         z, z_global, z_previous = (self._direction(model, w, x) for w in (weights, *others))
-        b_minus_a = model.ops.sum(z * (z_previous - z_global), axis=1) / self.temperature
-        return model.loss(weights, x, y) + self.mu * model.ops.softplus(b_minus_a)
+        margin = model.ops.sum(z * (z_previous - z_global), axis=1) / self.temperature
+        # The paper's -log(e^a / (e^a + e^b)) is softplus(b - a).
+        return model.loss(weights, x, y) + self.mu * model.ops.softplus(margin)
 
     def _direction(self, model: StepModel, weights: Arrays, x: Any) -> Any:
         ops = model.ops

@@ -115,7 +115,8 @@ def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeig
     if (client_state := own.get(kept.ALGORITHM)) is None:
         with user_code.blaming(f"{type(algorithm).__name__}.initial_client_state"):
             client_state = algorithm.initial_client_state(weights)
-    with user_code.blaming(source + ", for a client without a state," * (client_state is None)):
+    culprit = f"{source}, for a client without a state," if client_state is None else source
+    with user_code.blaming(culprit):
         chosen = algorithm.personal_weights(*writable_copy((weights, server_state, client_state)))
     chosen = conform(chosen, weights, source)
     trainable = dict(zip(model.trainable, chosen, strict=True))

@@ -152,6 +152,7 @@ class FederatedProcess:
     ) -> tuple[ServerState, ClientResults]:
         """Of the state, only an attack's own part changes here."""
         method, attackers = self.method, self.attackers
+        sent_state = state.algorithm_state["server"] if method.algorithm.sends_state else None
         work = ClientWork(
             weights=state.model,
             round_num=state.round_num,
@@ -159,9 +160,7 @@ class FederatedProcess:
             weighting=method.weighting,
             seed=state.seed,
             algorithm=method.algorithm,
-            algorithm_state=state.algorithm_state["server"]
-            if method.algorithm.sends_state
-            else None,
+            algorithm_state=sent_state,
             aggregator=method.aggregator,
             aggregator_state=method.aggregator.for_clients(state.aggregator_state),
             keeps_each=keeps_each,
@@ -190,7 +189,7 @@ class FederatedProcess:
     ) -> tuple[ServerState, dict[str, Any]]:
         """Aggregates and applies what was reported, and returns the round's metrics too.
 
-        Only in an asynchronous round are those that reported not those that trained.
+        `reported` and `trained` differ only in an asynchronous round.
         """
         method, links, num_sampled = self.method, state.aggregator_state, len(sampled)
         moving = traffic.moving_among(state, self.engine, sampled)

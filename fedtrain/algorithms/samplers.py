@@ -89,9 +89,8 @@ def sampling_of(sampler: Sampler) -> Sampling | None:
         if declared := vars(kind).get("sampling"):
             # The accountant needs the separation too, which only ours can tell it.
             is_ours = isinstance(sampler, MinSeparation)
-            if declared not in [
-                s.value for s in Sampling if is_ours or s is not Sampling.SEPARATED
-            ]:
+            allowed = [s.value for s in Sampling if is_ours or s is not Sampling.SEPARATED]
+            if declared not in allowed:
                 raise UsageError(
                     f"{kind.__name__}.sampling is {declared!r}. Set it to 'uniform', 'poisson' "
                     "or None."

@@ -28,7 +28,7 @@ class _Server(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """What it goes by. The sums are as in `ClientResults`."""
+    """What a step is given. The sums are as in `ClientResults`."""
 
     delta: Arrays
     extra_sums: dict[str, Arrays]
@@ -61,10 +61,8 @@ class ServerStep:
         server = _Server([*trainable.values()], statistics, state.optimizer_state, own_state)
         rates = method.client.rate(state.round_num), method.server.rate(state.round_num)
         counts = results.total_weight, num_finished, state.round_num
-        values, device = (
-            (server, _Round(delta, results.extras, sums, *counts, *rates)),
-            results.device,
-        )
+        values = server, _Round(delta, results.extras, sums, *counts, *rates)
+        device = results.device
         if device is not HOST and not has_mark(method.algorithm.server_update, traceable):
             values, device = on_host(values), HOST
         personal = tuple(map(Split.of(state).personal.__contains__, trainable))
@@ -109,7 +107,7 @@ class ServerStep:
         )
         source = f"{type(algorithm).__name__}.server_update"
         returned: Any = algorithm.server_update(server.algorithm_state, aggregate)
-        # The release unpacked a list too.
+        # Release 0.1.0 took a list for the pair too.
         returned = tuple(returned) if _is_state_and_list(returned) else returned
         own_state, delta = pair(returned, source, "(state, delta)")
         delta = conform(delta, server.weights, source)

@@ -66,8 +66,8 @@ class Evaluator:
         self._held: dict[int, tuple[Sequence[Client], list[Batch]]] = {}
         # Kernels of several threads already use the cores.
         is_one_core = backend.kernel_threads == 1 and not backend.gpus
-        self._threads = workers or usable_cores() if is_one_core else 1
-        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "fedtrain-evaluation")
+        self._workers = (workers or usable_cores()) if is_one_core else 1
+        self._pool = concurrent.futures.ThreadPoolExecutor(self._workers, "fedtrain-evaluation")
 
     @property
     def gives_logits(self) -> bool:
@@ -145,11 +145,11 @@ class Evaluator:
             return
         self._load(weights)
         batches = self._held.get(id(clients), (clients, []))[1] or _batches(scorer, clients)
-        if self._threads == 1 or scorer.draws_random_numbers:
+        if self._workers == 1 or scorer.draws_random_numbers:
             yield from ((scorer, batch, scorer.forward(batch)) for batch in batches)
             return
         started = ((batch, self._pool.submit(scorer.forward, batch)) for batch in batches)
-        ahead = collections.deque(itertools.islice(started, 2 * self._threads))
+        ahead = collections.deque(itertools.islice(started, 2 * self._workers))
         while ahead:
             batch, future = ahead.popleft()
             ahead.extend(itertools.islice(started, 1))

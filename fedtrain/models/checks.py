@@ -1,6 +1,5 @@
 """Checks a user's model against the task before round 1, and compiles it if its author did not."""
 
-import contextlib
 import itertools
 import re
 from typing import Any
@@ -60,8 +59,11 @@ def fit_to_task(model: Any, task: Task, label: str, loss: str = "own_or_guessed"
             "Keras's own.\nSay where the model is built, with --model=file.py:function."
         )
     elif not has_compute_loss and not has_added_loss:
-        with contextlib.suppress(*[UsageError] * (loss == "optional")):
+        try:
             _guess_loss(model, task, outputs, label)
+        except UsageError:
+            if loss != "optional":
+                raise
         return
     if type(model).compute_metrics is keras.Model.compute_metrics:
         with user_code.blaming(f"{label}: its metrics, on labels of shape {_shapes(y)},"):

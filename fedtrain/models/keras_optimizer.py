@@ -103,31 +103,32 @@ class KerasOptimizer(Optimizer):
         return state, stepped
 
     def _build(self, weights: Arrays) -> tuple[Any, list[Any]]:
-
         with KERAS_LOCK:
             shapes = [tuple(weight.shape) for weight in weights]
             if self._built is None or [tuple(v.shape) for v in self._built[1]] != shapes:
-                kind, config = self._class_and_config()
-                if config.get("gradient_accumulation_steps") or config.get(
-                    "ema_overwrite_frequency"
-                ):
-                    raise UsageError(
-                        f"{kind.__name__} has gradient_accumulation_steps or "
-                        "ema_overwrite_frequency set, which fedtrain cannot run. Remove them; a "
-                        "larger batch does what accumulation does."
-                    )
-                # Gradients come here unscaled.
-                config = {k: v for k, v in config.items() if k != "loss_scale_factor"}
-                optimizer = keras_internals.stateless_optimizer_class(kind).from_config(config)
-                if self._spared_names:
-                    if not self.paths:
-                        raise TypeError("Call name_weights first: weight decay goes by the names.")
-                    optimizer.exclude_from_weight_decay(var_names=[self._spared_names])
+                optimizer = self._new_optimizer()
                 paths = self.paths or [f"variable_{place}" for place in range(len(weights))]
                 variables = [_stand_in(*pair) for pair in zip(weights, paths, strict=True)]
                 optimizer.build(variables)
                 self._built = optimizer, variables
             return self._built
+
+    def _new_optimizer(self) -> Any:
+        kind, config = self._class_and_config()
+        if config.get("gradient_accumulation_steps") or config.get("ema_overwrite_frequency"):
+            raise UsageError(
+                f"{kind.__name__} has gradient_accumulation_steps or ema_overwrite_frequency set, "
+                "which fedtrain cannot run. Remove them; a larger batch does what accumulation "
+                "does."
+            )
+        # Gradients come here unscaled.
+        config = {k: v for k, v in config.items() if k != "loss_scale_factor"}
+        optimizer = keras_internals.stateless_optimizer_class(kind).from_config(config)
+        if self._spared_names:
+            if not self.paths:
+                raise TypeError("Call name_weights first: weight decay goes by the names.")
+            optimizer.exclude_from_weight_decay(var_names=[self._spared_names])
+        return optimizer
 
     def _class_and_config(self) -> tuple[Any, Mapping[str, Any]]:
         return self._kind, self._config

@@ -78,7 +78,8 @@ class FLARS(Optimizer):
         if gradient_norms is None:
             gradient_norms = np.array([l2_norm([gradient]) for gradient in gradients])
         # A NaN norm fails every comparison, and would pass for the fallback ratio of 1.
-        gradients = zeroed_if(all_finite([gradient_norms, *gradients]) ^ True, gradients)
+        is_broken = all_finite([gradient_norms, *gradients]) ^ True  # `not` cannot be traced.
+        gradients = zeroed_if(is_broken, gradients)
 
         accumulators, stepped = [], []
         for previous, weight, gradient, gradient_norm in zip(

@@ -95,7 +95,8 @@ class Uniform(Accountant):
     def spend(self, ledger: Ledger, rounds: Rounds) -> Ledger:
         self._check_is_own(ledger)
         divergences = ledger["divergences"]
-        for _ in range(rounds.number if rounds.cohort_size else 0):  # For a run's very bits.
+        # Added one by one, so that a forecast rounds as the run does.
+        for _ in range(rounds.number if rounds.cohort_size else 0):
             divergences = divergences + _divergences_of_a_round(*rounds[:3])
         return {"divergences": divergences}
 
