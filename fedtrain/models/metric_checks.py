@@ -10,6 +10,7 @@ import keras
 
 from fedtrain.core.errors import UsageError
 from fedtrain.models import keras_internals
+from fedtrain.models.padding import is_stock
 
 # These take labels of the wrong kind without an error, and give a number that means nothing.
 _ONE_HOT = re.compile(r"(top_k_)?categorical_\w+|OneHot\w+")
@@ -47,7 +48,7 @@ def _try(
         if are_numbers
         else "Compile the model without it, or with a metric for such labels."
     )
-    if getattr(function, "__module__", "").startswith("keras."):
+    if is_stock(function):
         if _ONE_HOT.fullmatch(kind) and are_numbers:
             raise UsageError(f"{misfit}, as it takes one-hot labels.\n{advice}")
         if _SPARSE.fullmatch(kind) and has_classes and labels == given:

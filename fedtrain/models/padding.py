@@ -37,7 +37,7 @@ _ROW_BY_ROW_METRICS = re.compile(
 
 def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> bool:
     """With `but_for_batch_norm`, the caller masks that layer's statistics or does not train."""
-    if not _is_stock(type(model)) or getattr(model, "activity_regularizer", None):
+    if not is_stock(type(model)) or getattr(model, "activity_regularizer", None):
         return False
     name, inner = type(model).__name__, None
     if name in ("Functional", "Sequential"):
@@ -57,7 +57,7 @@ def layers_keep_rows_apart(model: Any, *, but_for_batch_norm: bool = False) -> b
         bool(_ROW_BY_ROW_LAYERS.fullmatch(name))
         and 0 not in np.ravel(getattr(model, "axis", -1))
         and not getattr(model, "stateful", False)
-        and all(map(_is_stock, filter(None, activations)))
+        and all(map(is_stock, filter(None, activations)))
     )
 
 
@@ -82,7 +82,7 @@ def can_mix_clients(model: Any, num_penalties: int) -> bool:
 
 def _is_known_operation(operation: Any) -> bool:
     kind = type(operation)
-    return _is_stock(kind) and bool(_ROW_BY_ROW_OPERATIONS.fullmatch(kind.__name__))
+    return is_stock(kind) and bool(_ROW_BY_ROW_OPERATIONS.fullmatch(kind.__name__))
 
 
 def _leaves_first_axis_alone(node: Any) -> bool:
@@ -114,8 +114,8 @@ def loss_keeps_rows_apart(model: Any, outputs: Any, y: Any, sample_weight: Any =
         and rank >= 2
         and len(y.shape) in label_ranks
         and (sample_weight is None or len(sample_weight.shape) == rank - 1)
-        and _is_stock(loss)
-        and _is_stock(function)
+        and is_stock(loss)
+        and is_stock(function)
         and name in _ROW_BY_ROW_LOSSES
         and getattr(loss, "reduction", "mean") in ("mean", "sum", "sum_over_batch_size")
         and getattr(loss, "axis", -1) == -1
@@ -128,7 +128,7 @@ def metrics_add_up_by_row(model: Any) -> bool:
     names = [getattr(function, "__name__", type(function).__name__) for function in functions]
     return type(model).compute_metrics is keras.Model.compute_metrics and all(
         function.__module__ == objectives.__name__
-        or (_is_stock(function) and _ROW_BY_ROW_METRICS.search(name))
+        or (is_stock(function) and _ROW_BY_ROW_METRICS.search(name))
         for function, name in zip(functions, names, strict=True)
     )
 
@@ -142,5 +142,6 @@ def metrics_of(model: Any) -> list[Any]:
     return compiled.metrics if compiled else []
 
 
-def _is_stock(value: Any) -> bool:
+def is_stock(value: Any) -> bool:
+    """Whether a class, function or object is one of Keras's own."""
     return getattr(value, "__module__", "").startswith("keras.")

@@ -12,7 +12,7 @@ from fedtrain.data.inference import loss_at
 from fedtrain.data.signature import Input, LossKind, Output, Signature
 from fedtrain.models import keras_internals
 from fedtrain.models.checks import probe_batch
-from fedtrain.models.padding import has_stock_compute_loss
+from fedtrain.models.padding import has_stock_compute_loss, is_stock
 
 _LOSSES: dict[LossKind, str] = {
     "sparse": "sparse_categorical_crossentropy",
@@ -90,8 +90,7 @@ def _output(name: str, path: nests.Path, shape: Any, loss: Any) -> Output:
     with contextlib.suppress(ValueError):  # Here too, the model's check says what is wrong.
         loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     function = keras_internals.wrapped_function(loss)
-    is_stock = getattr(function, "__module__", "").startswith("keras.")
-    stock_name = getattr(function, "__name__", "") if is_stock else ""
+    stock_name = getattr(function, "__name__", "") if is_stock(function) else ""
     config = loss.get_config() if stock_name and isinstance(loss, keras.Loss) else {}
     kind = _KINDS.get(stock_name, "own")
     return Output(name, path, shape, kind, config.get("ignore_class"), "hinge" in stock_name)
