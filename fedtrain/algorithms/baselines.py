@@ -16,11 +16,10 @@ from fedtrain.algorithms.work import ClientWork, Engine
 from fedtrain.core.device import on_host
 from fedtrain.core.errors import FedtrainError, UsageError
 from fedtrain.core.state import ModelWeights, ServerState
-from fedtrain.data.clients import Client, Examples, FederatedData, join_rows, map_examples
+from fedtrain.data.clients import Client, Examples, FederatedData, Task, join_rows, map_examples
 
 _log = logging.getLogger(__name__)
 CohortFn = Callable[[int], Sequence[Client]]
-_SMALLEST_SHARE = 1e-7  # Keeps the logarithm finite for a class that nobody has.
 
 
 def build_baseline(
@@ -31,11 +30,11 @@ def build_baseline(
     cohort_fn: CohortFn,
     *,
     seed: int,
-    constant_weights: Callable[[], ModelWeights] | None = None,
+    constant_weights: Callable[[Task], ModelWeights],
 ) -> tuple[Any, CohortFn]:
     """Returns the process and its `client_datasets_fn`, given the federated run's `cohort_fn`.
 
-    `constant_weights` gives the majority baseline of a task whose labels only the model knows.
+    `constant_weights` gives the weights of the majority baseline.
     """
     if name == "alone":
         _log.info("Each client trains a model of its own. The saved model is the largest client's.")
@@ -43,7 +42,7 @@ def build_baseline(
     if name == "pooled":
         everything = [_PooledClient(data.train)]
         return _Pooled(engine, seed, rate), lambda round_num: everything
-    return _Majority(engine, seed, data, constant_weights), lambda round_num: []
+    return _Majority(lambda: constant_weights(data.task), seed), lambda round_num: []
 
 
 def train_locally(
@@ -67,18 +66,16 @@ def own_weights(state: ServerState, client_id: str) -> ModelWeights:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Baseline:
+class _Trained:
     engine: Engine
     seed: int
+    rate: Callable[[int], float]
 
     def initialize(self) -> ServerState:
         return ServerState(self.engine.initial_weights(), optimizer_state=(), seed=self.seed)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Alone(_Baseline):
-    rate: Callable[[int], float]
-
+class _Alone(_Trained):
     def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
         round_num = state.round_num + 1
         kept = state.algorithm_state or {"initial": state.model, "clients": {}, "largest": 0}
@@ -127,10 +124,7 @@ class _PooledClient:
         return join_rows(*each)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pooled(_Baseline):
-    rate: Callable[[int], float]
-
+class _Pooled(_Trained):
     def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
         round_num = state.round_num + 1
         model, result = train_locally(
@@ -145,46 +139,14 @@ class _Pooled(_Baseline):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Majority(_Baseline):
-    """The run's own model, with a last layer that ignores its input and gives the labels' mean."""
+class _Majority:
+    """The run's own model, with weights that ignore its input and give the labels' mean."""
 
-    data: FederatedData
-    constant_weights: Callable[[], ModelWeights] | None
+    weights: Callable[[], ModelWeights]
+    seed: int
 
     def initialize(self) -> ServerState:
-        state = super().initialize()
-        if self.data.task.target_dtype:
-            if self.constant_weights is None:
-                raise TypeError("A compiled task's majority baseline needs constant_weights.")
-            return dataclasses.replace(state, model=self.constant_weights())
-        weights = dict(state.model.trainable)
-        kernel, bias = ["", "", *weights][-2:]
-        if not (kernel.endswith("kernel") and bias.endswith("bias")):
-            raise UsageError(
-                "--baseline=majority needs a model that ends in a Dense layer with a bias. "
-                "The model makes no other difference to it, so use a built-in one."
-            )
-        weights[kernel] = np.zeros_like(weights[kernel])
-        weights[bias] = self._constant_output(weights[bias].size).astype(weights[bias].dtype)
-        return dataclasses.replace(state, model=state.model._replace(trainable=weights))
+        return ServerState(self.weights(), optimizer_state=(), seed=self.seed)
 
     def next(self, state: ServerState, cohort: Sequence[Client]) -> tuple[ServerState, Any]:
         return dataclasses.replace(state, round_num=state.round_num + 1), {}
-
-    def _constant_output(self, width: int) -> np.ndarray:
-        """Returns the bias that gives the training labels' mean after the usual activation."""
-        kind = self.data.task.kind
-        if kind == "reconstruction":
-            raise UsageError("--baseline=majority needs labels, which an autoencoder has none of.")
-        has_classes = kind in ("classification", "next_token") and width > 1
-        total, count = np.zeros(width), 0
-        for client in self.data.train:
-            if client.num_examples:
-                y = client.load()[1]
-                y = y[y != 0] if kind == "next_token" else y
-                total += np.bincount(y.ravel(), minlength=width) if has_classes else y.sum(axis=0)
-                count += len(y)
-        if kind == "regression":
-            return total / count
-        shares = np.clip(total / count, _SMALLEST_SHARE, 1 - _SMALLEST_SHARE)
-        return np.log(shares if has_classes else shares / (1 - shares))

@@ -195,7 +195,7 @@ def test_baselines_and_fine_tuning_take_several_outputs_and_weights(keras):
                 data,
                 lambda _: data.train,
                 seed=0,
-                constant_weights=lambda: constant_weights(model_fn, 0, data.train),
+                constant_weights=lambda task: constant_weights(model_fn, 0, data.train, task),
             )
             return process.next(process.initialize(), cohort_fn(1))
 
