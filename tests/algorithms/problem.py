@@ -57,11 +57,11 @@ def empty_client():
     return fedtrain.ArrayClient("empty", x[:0], y[:0])
 
 
-def nan_client():
+def nan_client(size=30):
     x, y = digits()
-    x = x[:30].copy()
+    x = x[:size].copy()
     x[7, 3] = np.nan
-    return fedtrain.ArrayClient("nan", x, y[:30])
+    return fedtrain.ArrayClient("nan", x, y[:size])
 
 
 def flat(arrays):

@@ -163,7 +163,8 @@ def test_an_empty_or_nan_client_does_no_harm(make_process, flags):
     process, good = make_process(**flags), cohort(1)
     start, _ = train(process, good, 1)
     before = bits(start)
-    bad = [problem.empty_client(), problem.nan_client()]
+    # Of the others' size, since a short batch would compile each method a second time.
+    bad = [problem.empty_client(), problem.nan_client(good[0].num_examples)]
     state, metrics = process.next(start, [bad[0], *good, bad[1]])
 
     # A private mean divides by the clients sampled, so its control has two that send nothing.
