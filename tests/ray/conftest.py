@@ -22,7 +22,9 @@ def driver_only(tmp_path_factory):
 def cluster(_isolation, driver_only, tmp_path_factory):
     """Two nodes of one CPU each. A test that kills a node adds another."""
     hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', driver_only]
-    with LocalCluster(tmp_path_factory.mktemp("node_logs"), prefix=hide) as cluster:
+    # A killed node refuses five checks in a row sooner. A busy one has as long as ever to answer.
+    prefix = [*hide, "env", "RAY_health_check_period_ms=200"]
+    with LocalCluster(tmp_path_factory.mktemp("node_logs"), prefix=prefix) as cluster:
         cluster.add_node(cpus=1)
         cluster.add_node(cpus=1)
         yield cluster

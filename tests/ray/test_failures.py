@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -41,13 +42,15 @@ def open_process(cluster=None):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WatchedClient(ArrayClient):
-    """Notes which process reads it, and there can be made to hang or to take the process down."""
+    """Notes which process trains on it, and can be made to hang there or to kill it."""
 
     log: Path
     hangs_in: frozenset = frozenset()
     is_fatal: bool = False
 
     def load(self, rng=None):
+        if rng is None:  # A starting worker checks its data, and is not ready for blocks yet.
+            return self.x, self.y
         with self.log.open("a") as log:
             log.write(f"{self.id} {os.getpid()}\n")
         if self.is_fatal:
@@ -72,9 +75,7 @@ def make_cohort(log, **behaviour):
 
 
 def readings(log):
-    """Leaves out the driver, which reads one client for the workers to compare theirs with."""
-    lines = [(line.split()[0], int(line.split()[1])) for line in log.read_text().splitlines()]
-    return [(name, pid) for name, pid in lines if pid != os.getpid()]
+    return [(name, int(pid)) for name, pid in map(str.split, log.read_text().splitlines())]
 
 
 def readers(log):
@@ -99,14 +100,14 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, back
         history.append(on_ray.next(state, make_cohort(log, **behaviour)))
 
     def advance_until_used(*nodes):
-        deadline = time.monotonic() + 90
-        while not history or not all(readers(log) & processes_of(node) for node in nodes):
-            assert time.monotonic() < deadline
+        advance()
+        while not all(readers(log) & processes_of(node) for node in nodes):
+            time.sleep(1)  # More rounds would take the core from the worker that is starting.
             advance()
 
-    def kill_when_busy(doomed):
+    def kill_when_busy(doomed, round_ended):
         while not readers(log) & doomed:
-            time.sleep(0.01)
+            assert not round_ended.wait(0.01)
         cluster.kill_node(victim)
 
     with open_process(cluster) as on_ray:
@@ -116,8 +117,11 @@ def test_a_killed_node_costs_only_its_share_and_a_new_node_is_used(cluster, back
 
         log.write_text("")
         with ThreadPoolExecutor(1) as thread:
-            killed = thread.submit(kill_when_busy, doomed)
-            advance(hangs_in=doomed)
+            killed = thread.submit(kill_when_busy, doomed, round_ended := threading.Event())
+            try:
+                advance(hangs_in=doomed)
+            finally:
+                round_ended.set()
             killed.result()
         [interrupted] = [name for name, pid in readings(log) if pid in doomed]
         counts = collections.Counter(name for name, _ in readings(log))

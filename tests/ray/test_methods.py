@@ -14,6 +14,7 @@ from fedtrain.engines.threads import ThreadEngine
 from tests.algorithms import normed, own_parts, problem
 from tests.algorithms.problem import bits
 from tests.backends.test_frozen_weights import with_a_base
+from tests.support import read_results
 
 TABLE = [
     {"algorithm": "fednova", "attack": "alie"},
@@ -24,6 +25,7 @@ TABLE = [
     {"algorithm": "fedrep", "attack": "sign_flip", "aggregator": "top_k"},
     {"algorithm": "fedbn", "aggregator": [own_parts.Smoothing, own_parts.Seniority]},
     {"algorithm": "ditto", "attack": "backdoor"},
+    {"server_optimizer": "flars", "server_momentum": 0.9},
 ]
 
 
@@ -65,8 +67,8 @@ def engines(backend, cluster):
         yield local, remote
 
 
-@pytest.mark.parametrize("flags", TABLE, ids=lambda flags: flags["algorithm"])
-def test_ray_gives_the_local_bits(engines, flags):
+@pytest.mark.parametrize("flags", TABLE, ids=lambda flags: next(iter(flags.values())))
+def test_ray_gives_the_local_bits(engines, flags, tmp_path):
     method = method_of_keywords(flags | ({"attacker_fraction": 0.4} if "attack" in flags else {}))
     clients = problem.population()
     local, remote = (
@@ -74,8 +76,10 @@ def test_ray_gives_the_local_bits(engines, flags):
             federated_process(engine, method, 0, len(clients)),
             lambda round_num: sample_cohort(clients, 6, 0, round_num),
             3,
+            tmp_path / name,
         )
-        for engine in engines
+        for name, engine in zip(("local", "remote"), engines, strict=True)
     )
     assert local.non_finite_rounds == 0
     assert bits(local) == bits(remote)
+    assert read_results(tmp_path / "local") == read_results(tmp_path / "remote")

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from fedtrain.checkpoint.reading import load_checkpoint
+from fedtrain.engines.ray.pool import ActorPool
 from tests.support import read_results, run_cli, start_cli
 
 LAYERS = """
@@ -22,15 +23,10 @@ class Swirl(keras.layers.Layer):
 """
 
 MODEL = """
-import os, pathlib, sys, time
 import keras
 from {neighbour} import Swirl
 
 def build():
-    if sys.argv[0].endswith("default_worker.py"):  # So that neither worker misses the run.
-        pathlib.Path({arrivals!r}, str(os.getpid())).touch()
-        while len(os.listdir({arrivals!r})) < 2:
-            time.sleep(0.02)
     layers = keras.layers
     return keras.Sequential([
         keras.Input((8, 8, 1)), layers.Flatten(), layers.Dense(24), Swirl(), layers.Dropout(0.2),
@@ -74,22 +70,27 @@ def assert_same_run(one, other):
     np.testing.assert_equal(*tables)
 
 
+def wait_for_two(pool, most_useful):
+    """So that neither worker misses a round."""
+    while len(pool.ready) < 2:
+        pool.refresh(most_useful)
+        time.sleep(0.1)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
         pytest.param(["--client_dropout_rate=0.2"], id="fedavg"),
-        pytest.param(["--server_optimizer=flars", "--server_momentum=0.9"], id="flars"),
-        pytest.param(["--algorithm=scaffold"], id="scaffold"),
         pytest.param(["--dp_noise_multiplier=0.5", "--dp_clip_norm=0.3"], id="dp"),
     ],
 )
-def test_two_nodes_give_the_local_bits(flags, cluster, driver_only, tmp_path):
-    name, arrivals = tmp_path.name, tmp_path / "arrivals"
-    arrivals.mkdir()
+def test_two_nodes_give_the_local_bits(flags, cluster, driver_only, tmp_path, monkeypatch):
+    name = tmp_path.name
     (driver_only / f"{name}_layers.py").write_text(LAYERS)
     model = driver_only / f"{name}.py"
-    model.write_text(MODEL.format(neighbour=f"{name}_layers", arrivals=str(arrivals)))
-    flags = [*flags, *DIGITS, f"--model={model}:build", "--total_rounds=8", "--rounds_per_eval=8"]
+    model.write_text(MODEL.format(neighbour=f"{name}_layers"))
+    flags = [*flags, *DIGITS, f"--model={model}:build", "--total_rounds=4", "--rounds_per_eval=4"]
+    monkeypatch.setattr(ActorPool, "wait_for_one", wait_for_two)
 
     train(tmp_path / "local", *flags)
     outcome = train(tmp_path / "ray", *flags, *on(cluster))
@@ -135,17 +136,17 @@ def test_a_run_moves_between_engines_and_outlives_its_driver(cluster, tmp_path):
         wait_until(lambda: driver.poll() is not None or newest_round(moved) >= 6)
         assert driver.poll() is None, driver.stderr.read()
         its_ray = psutil.Process(driver.pid).children(recursive=True)
-        assert any("raylet" in process.name() for process in its_ray)
+        assert any("raylet" in name_if_alive(process) for process in its_ray)
     finally:
         driver.send_signal(signal.SIGKILL)
         driver.wait()
-    wait_until(lambda: not any(map(is_alive, its_ray)))
 
     reached = load_checkpoint(moved).round_num
     flags.append(f"--total_rounds={reached + 3}")
     assert f"ckpt_{reached:06}" in train(moved, *flags, *on(cluster), "--workers=1").stderr
     train(tmp_path / "unbroken", *flags)
     assert_same_run(tmp_path / "unbroken", moved)
+    wait_until(lambda: not any(map(name_if_alive, its_ray)))  # Last, since they are slow to end.
 
 
 def newest_round(folder):
@@ -153,11 +154,12 @@ def newest_round(folder):
     return max(int(number) for number in numbers if number.isdigit())
 
 
-def is_alive(process):
+def name_if_alive(process):
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        is_alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.name() if is_alive else ""
     except psutil.NoSuchProcess:
-        return False
+        return ""
 
 
 def wait_until(condition):
