@@ -119,33 +119,43 @@ def test_an_mnist_recipe_runs_mcmahans_setting(partition, most_labels, backend, 
     assert (len(labels_held), labels_held.max()) == (100, most_labels)
 
 
+def iid_command(shared_data, run):
+    return (
+        *("train", f"--flagfile={RECIPES}/mnist_2nn_iid.flags", f"--data={shared_data}/mnist"),
+        *(f"--root_output_dir={run.parent}", f"--exp_name={run.name}"),
+        *("--rounds_per_checkpoint=10", "--clients_per_block=10"),
+        *("--best_metric=accuracy", "--stop_at=0.97"),
+    )
+
+
+@pytest.fixture(scope="module")
+def iid_run(shared_data, backend, tmp_path_factory):
+    run = tmp_path_factory.mktemp("iid") / "unbroken"
+    run_cli(*iid_command(shared_data, run))
+    return run
+
+
 @pytest.mark.slow
-def test_the_iid_recipe_reaches_97_percent_in_the_papers_rounds_through_a_kill_and_damage(
-    shared_data, backend, tmp_path
-):
-    def command(name):
-        return (
-            *("train", f"--flagfile={RECIPES}/mnist_2nn_iid.flags", f"--data={shared_data}/mnist"),
-            *(f"--root_output_dir={tmp_path}", f"--exp_name={name}", "--rounds_per_checkpoint=10"),
-            *("--best_metric=accuracy", "--stop_at=0.97", "--clients_per_block=10"),
-        )
+def test_the_iid_recipe_reaches_97_percent_in_the_papers_rounds(iid_run):
+    last = read_results(iid_run)[-1]
+    assert float(last["eval/accuracy"]) >= 0.97
+    assert int(last["round"]) <= 87
 
-    run_cli(*command("unbroken"))
-    rows = read_results(tmp_path / "unbroken")
-    assert float(rows[-1]["eval/accuracy"]) >= 0.97
-    assert int(rows[-1]["round"]) <= 87
 
-    with start_cli(*command("killed")) as job:
+@pytest.mark.slow
+@pytest.mark.tensorflow  # Recovery is the same on JAX, whose killed runs are in tests/gpu.
+def test_it_gets_there_with_the_same_bits_through_a_kill_and_damage(iid_run, shared_data, tmp_path):
+    killed = tmp_path / "killed"
+    with start_cli(*iid_command(shared_data, killed)) as job:
         assert any("ckpt_000020" in line for line in job.stderr)
         job.kill()
     assert job.returncode == -signal.SIGKILL
-    newest = max((tmp_path / "killed").glob("ckpt_*"))
+    newest = max(killed.glob("ckpt_??????"))
     os.truncate(newest / "arrays.safetensors", 1000)
-    with start_cli(*command("killed")) as job:
-        assert f"Deleted the corrupt checkpoint {newest}" in job.communicate()[1]
-    assert read_results(tmp_path / "killed") == rows
-    killed, unbroken = (load_checkpoint(tmp_path / name).state for name in ("killed", "unbroken"))
-    assert bits(killed) == bits(unbroken)
+    log = run_cli(*iid_command(shared_data, killed)).stderr
+    assert f"Deleted the corrupt checkpoint {newest}" in log
+    assert read_results(killed) == read_results(iid_run)
+    assert bits(load_checkpoint(killed).state) == bits(load_checkpoint(iid_run).state)
 
 
 @pytest.mark.parametrize(
