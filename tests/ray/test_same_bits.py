@@ -70,6 +70,64 @@ def assert_same_run(one, other):
     np.testing.assert_equal(*tables)
 
 
+@pytest.fixture(scope="module")
+def must_end():
+    """Processes to wait for after this file's tests, so that those run meanwhile.
+
+    Ray's agents try for a minute to report that their node has died, and only then end.
+    """
+    processes = []
+    yield processes
+    wait_until(lambda: not any(map(name_if_alive, processes)))
+
+
+def test_a_run_moves_between_engines_and_outlives_its_driver(cluster, must_end, tmp_path):
+    flags = [*DIGITS, "--model=linear", "--algorithm=scaffold", "--rounds_per_eval=0"]
+    flags += ["--rounds_per_checkpoint=2"]
+    moved = tmp_path / "moved"
+    train(moved, *flags, "--total_rounds=2")
+
+    # With no address it starts Ray itself, which must not outlive it.
+    driver = start_cli(
+        *command(moved, *flags, "--total_rounds=9999", "--engine=ray", "--workers=1")
+    )
+    try:
+        wait_until(lambda: driver.poll() is not None or newest_round(moved) >= 6)
+        assert driver.poll() is None, driver.stderr.read()
+        its_ray = psutil.Process(driver.pid).children(recursive=True)
+        assert any("raylet" in name_if_alive(process) for process in its_ray)
+    finally:
+        driver.send_signal(signal.SIGKILL)
+        driver.wait()
+    must_end += its_ray
+
+    reached = load_checkpoint(moved).round_num
+    flags.append(f"--total_rounds={reached + 3}")
+    assert f"ckpt_{reached:06}" in train(moved, *flags, *on(cluster), "--workers=1").stderr
+    train(tmp_path / "unbroken", *flags)
+    assert_same_run(tmp_path / "unbroken", moved)
+
+
+def newest_round(folder):
+    numbers = [name.removeprefix("ckpt_") for name in os.listdir(folder)]
+    return max(int(number) for number in numbers if number.isdigit())
+
+
+def name_if_alive(process):
+    try:
+        is_alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.name() if is_alive else ""
+    except psutil.NoSuchProcess:
+        return ""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
 def wait_for_two(pool, most_useful):
     """So that neither worker misses a round."""
     while len(pool.ready) < 2:
@@ -120,53 +178,6 @@ def test_workers_read_their_own_clients_for_a_saved_model_and_a_users_algorithm(
     train(tmp_path / "ray", *flags, *on(cluster), "--workers=1")
 
     assert_same_run(tmp_path / "local", tmp_path / "ray")
-
-
-def test_a_run_moves_between_engines_and_outlives_its_driver(cluster, tmp_path):
-    flags = [*DIGITS, "--model=linear", "--algorithm=scaffold", "--rounds_per_eval=0"]
-    flags += ["--rounds_per_checkpoint=2"]
-    moved = tmp_path / "moved"
-    train(moved, *flags, "--total_rounds=2")
-
-    # With no address it starts Ray itself, which must not outlive it.
-    driver = start_cli(
-        *command(moved, *flags, "--total_rounds=9999", "--engine=ray", "--workers=1")
-    )
-    try:
-        wait_until(lambda: driver.poll() is not None or newest_round(moved) >= 6)
-        assert driver.poll() is None, driver.stderr.read()
-        its_ray = psutil.Process(driver.pid).children(recursive=True)
-        assert any("raylet" in name_if_alive(process) for process in its_ray)
-    finally:
-        driver.send_signal(signal.SIGKILL)
-        driver.wait()
-
-    reached = load_checkpoint(moved).round_num
-    flags.append(f"--total_rounds={reached + 3}")
-    assert f"ckpt_{reached:06}" in train(moved, *flags, *on(cluster), "--workers=1").stderr
-    train(tmp_path / "unbroken", *flags)
-    assert_same_run(tmp_path / "unbroken", moved)
-    wait_until(lambda: not any(map(name_if_alive, its_ray)))  # Last, since they are slow to end.
-
-
-def newest_round(folder):
-    numbers = [name.removeprefix("ckpt_") for name in os.listdir(folder)]
-    return max(int(number) for number in numbers if number.isdigit())
-
-
-def name_if_alive(process):
-    try:
-        is_alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return process.name() if is_alive else ""
-    except psutil.NoSuchProcess:
-        return ""
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_traced_blocks_on_jax_give_the_local_bits(cluster, tmp_path):
