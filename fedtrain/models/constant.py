@@ -116,7 +116,7 @@ def _heads_in_graph(model: Any) -> list[_Head]:
     for (layer, activation), output, loss in zip(found, outputs, _losses(model), strict=True):
         if activation == "linear" and takes_logits(loss):
             activation = "sigmoid" if "binary" in loss.name else "softmax"
-        ignored = getattr(loss, "get_config", dict)().get("ignore_class")
+        ignored = loss.get_config().get("ignore_class") if hasattr(loss, "get_config") else None
         heads.append(_Head(layer.kernel, layer.bias, activation, len(output.shape), ignored))
     return heads
 
