@@ -98,8 +98,8 @@ def may_give_own_models(algorithm: FedAvg, pattern: str | None) -> bool:
 
 def has_trained(state: ServerState, client_id: str) -> bool:
     """Whether the client has anything of its own that may go into its model."""
-    parts = state.algorithm_state
-    return any(client_id in parts.get(slot, ()) for slot in kept.SLOTS if slot != kept.STAGES)
+    parts = state.algorithm_state or {}  # A baseline's state may have none.
+    return any(client_id in parts.get(slot, ()) for slot in kept.MODEL_SLOTS)
 
 
 def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeights:
@@ -115,7 +115,8 @@ def model_of(algorithm: FedAvg, state: ServerState, client_id: str) -> ModelWeig
     if (client_state := own.get(kept.ALGORITHM)) is None:
         with user_code.blaming(f"{type(algorithm).__name__}.initial_client_state"):
             client_state = algorithm.initial_client_state(weights)
-    with user_code.blaming(source + ", for a client without a state," * (client_state is None)):
+    culprit = f"{source}, for a client without a state," if client_state is None else source
+    with user_code.blaming(culprit):
         chosen = algorithm.personal_weights(*writable_copy((weights, server_state, client_state)))
     chosen = conform(chosen, weights, source)
     trainable = dict(zip(model.trainable, chosen, strict=True))
