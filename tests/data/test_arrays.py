@@ -1,9 +1,13 @@
 """Digits, .npz, IDX and LEAF's JSON."""
 
+import ast
+import concurrent.futures
+import gc
 import gzip
 import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +15,7 @@ import pytest
 from fedtrain.core.errors import UsageError
 from fedtrain.data import inference
 from fedtrain.data.loading import federated_data
+from fedtrain.data.readers.npz import read as read_npz
 from tests.data.writers import contents, idx_bytes, load, pooled, write
 from tests.support import REPO
 
@@ -57,6 +62,26 @@ def test_npz_with_clients(tmp_path):
         "9": (X[[1, 3, 4]].tolist(), [1, 0, 1]),
         "10": (X[[0, 2]].tolist(), [0, 2]),
     }
+
+
+def test_threads_may_read_npz_files_at_once(tmp_path):
+    def let_another_thread_in(*_):  # As a finalizer may, in the middle of parsing a header.
+        if sys._getframe(1).f_code is ast.parse.__code__ and threading.get_ident() == ours:
+            others.append(pool.submit(read_npz, path))
+            concurrent.futures.wait(others, timeout=0.01)
+
+    path, thresholds = npz(tmp_path, x=X, y=Y), gc.get_threshold()
+    ours, others = threading.get_ident(), []
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        gc.callbacks.append(let_another_thread_in)
+        gc.set_threshold(1, 10**6, 10**6)
+        try:
+            first = read_npz(path)
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(let_another_thread_in)
+    for source in (first, *(other.result() for other in others)):
+        np.testing.assert_equal(source.train.columns, {"x": X, "y": Y})
 
 
 def test_npz_with_a_test_part_and_pixels(tmp_path):

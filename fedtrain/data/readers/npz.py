@@ -4,6 +4,7 @@ Pickled arrays are refused, because loading them could run code.
 """
 
 import re
+import threading
 import zipfile
 from pathlib import Path
 
@@ -16,9 +17,14 @@ from fedtrain.data.readers.files import DECOMPRESSION_ERRORS
 from fedtrain.data.records import array_records
 from fedtrain.data.stores import Source
 
+# NumPy reads an array's header with `ast.literal_eval`. In early releases of Python 3.11 and 3.12,
+# that can raise a SystemError if two threads are in it at once.
+_LOADING_LOCK = threading.Lock()
+
 
 def read(path: Path) -> Source:
-    arrays = confirming_damage(path, lambda: _load(path))
+    with _LOADING_LOCK:
+        arrays = confirming_damage(path, lambda: _load(path))
     roles = {key: layout.role_of(key) for key in arrays}
     if not any(roles.values()):
         return Source(array_records(str(path), arrays))
