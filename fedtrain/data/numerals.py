@@ -22,6 +22,7 @@ _DECORATED = re.compile(
 )
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}(?:(?:,\d\d)*(?:,\d{3})+|(?:[ ']\d{3})+))(?:\.(\d*))?")
 _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}(?:(?:\.\d{3})+|(?:[ ']\d{3})+))(?:,(\d+))?")
+_RAISED_OR_LOWERED = re.compile(r"[\u00b2\u00b3\u00b9\u2070-\u209f]")
 _SIGNS = str.maketrans("\u2212\u2013\u2019", "--'")
 
 
@@ -65,8 +66,9 @@ def read_cells(cells: Sequence[str], declared_mark: str | None = None) -> Readin
 def read_cell(cell: str) -> tuple[float, float]:
     """Returns a cell's value with a decimal point, and with a decimal comma."""
     if not cell.isascii():
-        cell = unicodedata.normalize("NFKC", cell) if "\u00b2" not in cell else cell
-        cell = cell.translate(_SIGNS)
+        if _RAISED_OR_LOWERED.search(cell):  # Normalising would turn 10³ into 103.
+            return math.nan, math.nan
+        cell = unicodedata.normalize("NFKC", cell).translate(_SIGNS)
     if cell[:1] == "(" and cell[-1:] == ")":  # As accountants write a loss.
         cell = "-" + cell[1:-1]
     match = _DECORATED.fullmatch(cell)

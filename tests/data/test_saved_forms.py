@@ -140,6 +140,9 @@ def test_forms_combine(tmp_path):
     [
         (CLEAN.replace("999.0", "about 999"), "row 6, column 'income': 'about 999' is not a num"),
         (CLEAN.replace("999.0", "#DIV/0!"), "row 6, column 'income': '#DIV/0!' is not a number"),
+        (CLEAN.replace("999.0", "10³"), "row 6, column 'income': '10³' is not a number"),
+        (CLEAN.replace("999.0", "10⁶"), "row 6, column 'income': '10⁶' is not a number"),
+        (CLEAN.replace("999.0", "999¹"), "row 6, column 'income': '999¹' is not a number"),
         (CLEAN.replace("999.0", "inf"), "row 6, column 'income': 'inf' is not a number"),
         (CLEAN.replace("999.0", "1e300"), "row 6, column 'income': 1e300 is too large"),
         (CLEAN.replace("999.0", "45%"), "row 6, column 'income': '45%' does not go with"),
