@@ -58,7 +58,10 @@ class Records:
         )
 
     def only(self, *columns: str) -> "Records":
+        """Returns these columns alone. Images keep their `file`, by which messages name them."""
         kept = {name: self.columns[name] for name in columns}
+        if self.kind == "images":
+            kept["file"] = self.columns["file"]
         numbers = {name: self.numbers[name] for name in columns if name in self.numbers}
         return dataclasses.replace(self, columns=kept, numbers=numbers)
 

@@ -155,6 +155,12 @@ def test_images_by_class_take_a_partition(photos):
     assert sorted(shades(data.train).values()) == [([1], [0]), ([2], [0]), ([3], [1])]
 
 
+def test_images_of_one_class_are_refused(photos):
+    shutil.rmtree(photos / "007/dog")
+    with pytest.raises(UsageError, match=r"cat/9.png: every example has this one label"):
+        load(photos / "007")
+
+
 def test_images_to_predict_need_no_folders(photos, tmp_path):
     file = write_image(tmp_path / "new/a.BMP", np.dstack([grey(51)] * 3))
     for given in (file, file.parent):
