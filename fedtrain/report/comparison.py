@@ -201,6 +201,11 @@ def sign_of(column: str) -> int:
     return -1 if higher_is_better(column) is False else 1
 
 
+def known_signs(columns: Iterable[str]) -> dict[str, int]:
+    """Returns `sign_of` for those columns whose name tells which way is better."""
+    return {column: sign_of(column) for column in columns if higher_is_better(column) is not None}
+
+
 def mean_and_deviation(values: Iterable[float]) -> tuple[float, float]:
     """The sample's deviation, which one value does not have. Undefined values are left out."""
     known = [value for value in values if not math.isnan(value)]

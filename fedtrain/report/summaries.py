@@ -22,7 +22,7 @@ def span(rounds: Sequence[int]) -> Cell:
 
 
 def summary(groups: Sequence[Group], metric: str | None) -> Table:
-    """Returns each group's results at its last evaluation."""
+    """Returns each group's results at its last evaluation, with the best of each column marked."""
     columns = summary_columns(groups, metric)
     rows: list[list[Cell]] = []
     for group in groups:
@@ -42,7 +42,8 @@ def summary(groups: Sequence[Group], metric: str | None) -> Table:
         )
     caption += epsilon_note(groups, columns)
     flags = {name: [group.settings[name] for group in groups] for name in groups[0].settings}
-    return Table("summary", "Results", caption, ["", "finished", "rounds", *columns], rows, flags)
+    header, signs = ["", "finished", "rounds", *columns], comparison.known_signs(columns)
+    return Table("summary", "Results", caption, header, rows, csv_only=flags, signs=signs)
 
 
 def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
@@ -64,7 +65,8 @@ def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
             )
     header = ["", "chosen by", "round", *columns]
     caption = (_over_seeds(groups) + epsilon_note(groups, columns)).strip()
-    return Table("best", "The best model", caption, header, rows) if rows else None
+    signs = comparison.known_signs(columns)
+    return Table("best", "The best model", caption, header, rows, signs=signs) if rows else None
 
 
 def epsilon_note(groups: Sequence[Group], columns: Sequence[str]) -> str:

@@ -2,7 +2,6 @@
 
 import math
 
-from fedtrain.evaluation.metrics import higher_is_better
 from fedtrain.report import comparison, summaries
 from fedtrain.report.table import Cell, Estimate, Table
 from fedtrain.report.tuning import Trial, Tuning, scored_round
@@ -33,7 +32,7 @@ def tuned(tuning: Tuning) -> Table:
         caption += " * Some of its settings have not finished, so the choice may change."
     caption += summaries.epsilon_note(tuning.chosen, columns)
     header = ["", *tuning.flags, "seeds", "round", *columns]
-    signs = {c: comparison.sign_of(c) for c in columns if higher_is_better(c) is not None}
+    signs = comparison.known_signs(columns)
     signs |= dict.fromkeys((tuning.criterion, tuning.metric), tuning.sign)
     title = "Each method at its best setting"
     return Table("tuned", title, caption, header, rows, signs=signs)

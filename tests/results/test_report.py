@@ -9,11 +9,15 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 import fedtrain
 from fedtrain.core.settings import OnChange
+from fedtrain.report import summaries
+from fedtrain.report.comparison import group_runs
+from fedtrain.report.runs import Best, Run
 from fedtrain.report.table import Estimate, Table
 from tests.support import REPO, read_results, run_cli, snapshot
 
@@ -108,6 +112,26 @@ def test_tables_average_seeds_and_interpolate_the_rounds_to_a_target(tmp_path):
     assert [float(row["kB sent"]) for row in (slow, fast)] == pytest.approx([30, 9])
     assert read_table(tmp_path / "report" / "settings.csv") == [
         {"configuration": f"rate={rate}", "rate": rate, "seeds": "0, 1"} for rate in "12"
+    ]
+
+
+@pytest.mark.parametrize("make", [summaries.summary, summaries.at_best_round])
+def test_latex_marks_the_best_method_in_each_column(make):
+    columns = ["eval/accuracy", "eval/spread", "eval/loss"]
+    scores = {"a": [0.7, 1.0, 0.2], "b": [0.9, 2.0, 0.4], "c": [0.8, 3.0, 0.6]}
+    runs = [
+        Run(
+            *(name, {"algorithm": name}, "finished", True, pd.DataFrame([row], [1], columns)),
+            best=Best(1, "eval/loss"),
+        )
+        for name, row in scores.items()
+    ]
+    lines = make(group_runs(runs), "eval/accuracy").to_latex().splitlines()
+    assert [line.removesuffix(r" \\").split(" & ")[3:] for line in lines if " & " in line] == [
+        columns,  # The name `spread` does not tell which way is better.
+        ["0.700", "1.000", r"\textbf{0.200}"],
+        [r"\textbf{0.900}", "2.000", "0.400"],
+        ["0.800", "3.000", "0.600"],
     ]
 
 

@@ -115,7 +115,8 @@ def test_the_terminal_and_the_page_warn_of_the_edge_and_of_what_is_unfinished(sw
     assert html.escape(edge.removeprefix("warning: ")) in page
     assert "<b>" not in page
     assert re.findall('class="number best">(.*?)<', page) == [
-        *("0.730 ± 0.028", "0.820 ± 0.028", "0.680 ± 0.028")
+        *("0.730 ± 0.028", "0.820 ± 0.028", "0.680 ± 0.028"),  # Among the methods' choices.
+        *("0.985 ± 0.007", "0.510 ± 0.014"),  # Among all settings.
     ]
 
 
@@ -137,8 +138,10 @@ def test_latex_compiles_every_table_and_sets_the_best_in_bold(sweep, tmp_path):
     )
     font = re.search(r'<fontspec id="(\d+)"[^>]*CMBX', typeset)[1]  # Computer Modern, bold.
     bold = re.findall(f'font="{font}">(.*?)<', typeset)
-    # The higher accuracy on test data, then the higher on validation data and the lower loss.
-    assert bold == ["0.730", "0.028", "0.820", "0.028", "0.680", "0.028"]
+    # summary.tex has the highest accuracy and the lowest loss of all settings.
+    assert bold[:4] == ["0.985", "0.007", "0.510", "0.014"]
+    # tuned.tex has the higher accuracy on test data, then on validation data, and the lower loss.
+    assert bold[4:] == ["0.730", "0.028", "0.820", "0.028", "0.680", "0.028"]
     assert "&amp; 50% #" in typeset
 
 
