@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fedtrain.assembly.preparation import ENCODING_ADVICE
 from fedtrain.assembly.trained import ModelChoice, ReadingSettings, TrainedModel
 from fedtrain.cli import flags
-from fedtrain.cli.status import OutputSettings, print_json
+from fedtrain.cli.json_output import OutputSettings, print_json
 from fedtrain.core.csv_text import csv_line
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import setting

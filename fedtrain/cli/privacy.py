@@ -7,7 +7,7 @@ from fedtrain.algorithms.samplers import MinSeparation
 from fedtrain.algorithms.settings import RoundSettings, SamplerChoice
 from fedtrain.assembly.config import RunSettings
 from fedtrain.cli import flags
-from fedtrain.cli.status import OutputSettings, print_json
+from fedtrain.cli.json_output import OutputSettings, print_json
 from fedtrain.core.errors import UsageError
 from fedtrain.core.settings import Section, setting
 

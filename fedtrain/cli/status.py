@@ -1,8 +1,6 @@
 """`fedtrain status`: how far a run has come."""
 
-import dataclasses
 import datetime
-import json
 import logging
 import os
 import re
@@ -12,8 +10,8 @@ from typing import Any
 from fedtrain.algorithms.aggregators.accounting import assumptions_in
 from fedtrain.checkpoint import inspection, reading
 from fedtrain.cli import flags
+from fedtrain.cli.json_output import OutputSettings, print_json
 from fedtrain.core.errors import FedtrainError
-from fedtrain.core.settings import setting
 from fedtrain.storage.folder import RunFolder, open_folder
 
 USAGE = """fedtrain status RUN... [--json]
@@ -29,13 +27,6 @@ _EVENTS_SHOWN = 5
 _DETAIL = re.compile(
     r"/(num_|bytes_|update_non_finite|\w+_learning_rate|client_(mean|worst|p10|std)/)"
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class OutputSettings:
-    """Output."""
-
-    json: bool = setting(False, "Print JSON, for scripts.")
 
 
 def main(argv: list[str]) -> int:
@@ -93,12 +84,6 @@ def _ago(secs: float | None) -> str:
     units = (("days", 86400), ("h", 3600), ("min", 60))
     unit, size = next(((unit, size) for unit, size in units if (secs or 0) >= 2 * size), ("s", 1))
     return "" if secs is None else f"{secs // size:.0f} {unit} ago"
-
-
-def print_json(value: Any) -> None:
-    """JSON has no NaN or infinity, so those become null."""
-    plain = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
-    print(json.dumps(plain, indent=2))
 
 
 def _lines(status: dict[str, Any]) -> Iterator[tuple[str, str]]:

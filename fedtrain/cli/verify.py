@@ -4,7 +4,7 @@ import dataclasses
 
 from fedtrain.checkpoint import inspection
 from fedtrain.cli import flags
-from fedtrain.cli.status import OutputSettings, print_json
+from fedtrain.cli.json_output import OutputSettings, print_json
 from fedtrain.storage.folder import open_folder
 
 USAGE = """fedtrain verify RUN [--json]
