@@ -235,8 +235,7 @@ def _truths() -> dict[str, int]:
 
 
 def _blank_keys(declared: Sequence[str]) -> list[str]:
-    numbers = [cells.category_key(code, read_cell(code)[0]) for code in declared]
-    return _keys([*cells.MISSING, *declared, *numbers])
+    return _keys([*cells.MISSING, *declared, *map(cells.key_in_flag, declared)])
 
 
 def _keys(texts: Sequence[str]) -> list[str]:

@@ -21,7 +21,7 @@ from fedtrain.core.errors import FedtrainError
 from fedtrain.hooks.selection import best_model
 from fedtrain.loop.views import RESULTS_FILE
 from fedtrain.storage.folder import RunFolder, open_folder, split_location
-from fedtrain.sweep.plan import Plan, read_plan
+from fedtrain.sweep.plan import Plan, newest_checkpoint, read_plan
 
 # Adds to a checkpoint's settings the defaults of later flags, so that old and new runs compare.
 Completion = Callable[[dict[str, Any]], dict[str, Any]]
@@ -137,7 +137,7 @@ def load_cells(
     """Where a cell in `outdated` is finished, that was with other settings, so it is left out."""
     runs = []
     for name, flags in plan.items():
-        run, checkpoint = Run(name, {}), _newest_checkpoint(open_folder(sweep, name))
+        run, checkpoint = Run(name, {}), newest_checkpoint(sweep, name, _SHOWN)
         if checkpoint and not (checkpoint.finished and name in outdated):
             run = _read(open_folder(sweep, name), name, checkpoint, complete)
         elif not checkpoint and reading.open_store(open_folder(sweep, name)).names():
@@ -146,13 +146,6 @@ def load_cells(
         settings = {**run.settings, **flags}
         runs.append(dataclasses.replace(run, settings=settings, grid=(*flags,), sweep=str(sweep)))
     return runs
-
-
-def _newest_checkpoint(cell: RunFolder) -> Checkpoint | None:
-    try:
-        return reading.find_checkpoint(cell, needs=_SHOWN)
-    except (FedtrainError, OSError):
-        return None
 
 
 def _read(folder: RunFolder, name: str, checkpoint: Checkpoint, complete: Completion) -> Run:

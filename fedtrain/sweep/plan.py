@@ -4,6 +4,7 @@ import json
 
 from fedtrain.checkpoint import reading
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.loading import A_LOOK, Needs
 from fedtrain.core.errors import FedtrainError
 from fedtrain.storage.folder import RunFolder, open_folder
 from fedtrain.storage.ownership import OwnFiles
@@ -32,9 +33,9 @@ def read_plan(folder: RunFolder) -> Plan | None:
         ) from error
 
 
-def newest_checkpoint(sweep: RunFolder, cell: str) -> Checkpoint | None:
+def newest_checkpoint(sweep: RunFolder, cell: str, needs: Needs = A_LOOK) -> Checkpoint | None:
     """Also None for a cell that cannot be read: training it says why, and the others go on."""
     try:
-        return reading.find_checkpoint(open_folder(sweep, cell))
+        return reading.find_checkpoint(open_folder(sweep, cell), needs=needs)
     except (FedtrainError, OSError):
         return None

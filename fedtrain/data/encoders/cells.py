@@ -86,6 +86,11 @@ def category_key(text: str, number: float = math.nan) -> str:
     return as_text(number)
 
 
+def key_in_flag(text: str) -> str:
+    """Returns the `category_key` of a value that a flag names, where the mark is a point."""
+    return category_key(text, read_cell(text)[0])
+
+
 def categories_in(records: Records, column: str, missing: Sequence[str] = ()) -> Categories:
     """Reads a column as categories."""
     distinct, codes = factorize(records.columns[column])
@@ -94,7 +99,7 @@ def categories_in(records: Records, column: str, missing: Sequence[str] = ()) ->
         numbers[codes] = records.numbers[column]
     texts = [tidy(as_text(value)) for value in distinct]
     keys = [category_key(*cell) for cell in zip(texts, numbers.tolist(), strict=True)]
-    absent = {"", *missing, *(category_key(code, read_cell(code)[0]) for code in missing)}
+    absent = {"", *missing, *map(key_in_flag, missing)}
     if records.kind == "table":
         absent |= set(map(category_key, MISSING))
     names = [t if category_key(t) == key else key for t, key in zip(texts, keys, strict=True)]

@@ -137,13 +137,10 @@ def _by_class(given: str, labels: Labels) -> dict[int, float]:
 
 
 def _class_number(name: str, labels: Labels) -> int:
-    def key_of(text: str) -> str:
-        return cells.category_key(text, read_cell(text)[0])
-
-    keys = list(map(key_of, labels.names))
+    keys = list(map(cells.key_in_flag, labels.names))
     if cells.is_boolean(keys) and len(keys) == 2:
         keys = BOOLEAN_KEYS
-    if (key := as_known(key_of(name), keys)) in keys:
+    if (key := as_known(cells.key_in_flag(name), keys)) in keys:
         return keys.index(key)
     # Keras names a class by its number. That is clear unless the classes are numbers themselves.
     if key.isdecimal() and int(key) < len(keys) and not any(map(str.isdecimal, keys)):
