@@ -15,7 +15,7 @@ from fedtrain.models import arguments, catalog
 from fedtrain.models.building import call_seeded
 from fedtrain.models.model_fn import ModelFn
 
-_ANY_SIZE = 2
+_ANY_SIZE = 2  # Stands for the size of a vocabulary that has not been counted yet.
 
 
 def ask_model(config: Config, function: Callable[[], Any] | None, task: Task | None) -> Signature:

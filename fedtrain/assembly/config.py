@@ -41,7 +41,7 @@ from fedtrain.storage.folder import RunFolder, open_folder
 
 # These speak for one job, so `resume` and config.flags do not repeat them.
 ONE_JOB_FLAGS = ("allow_config_change", "allow_fresh_start", "max_wall_secs")
-# The key, among a run's settings, of the `--model_<argument>` flags that were not left out.
+# The key, among a run's settings, of the `--model_<argument>` flags that were given.
 MODEL_FLAGS_GIVEN = "_model_flags_given"
 CLASS_FLAGS_GIVEN = "_class_flags_given"  # Likewise, for the arguments of the user's classes.
 ESCAPED = "escaped_flag"  # Sets another flag, from JSON.
@@ -136,7 +136,7 @@ class Config:
                 "--engine=tff is TensorFlow Federated, which runs on TensorFlow alone. Leave out "
                 f"that flag or --backend={self.backend.backend}."
             )
-        own = {
+        in_use = {
             "baseline": self.run.baseline != "none",
             "finetune_epochs": self.hooks.finetune_epochs,
             "client_profiles": self.method.clock.client_profiles,
@@ -144,10 +144,10 @@ class Config:
             "attack": self.method.attacking.attack != "none",
             "personal_layers": self.method.personal_layers,
         }
-        for flag, is_used in own.items():
+        for flag, is_used in in_use.items():
             if is_used and self.engine.engine == "tff":
                 raise UsageError(f"--{flag} does not run on --engine=tff. Use --engine=local.")
-        if self.run.baseline != "none" and own["attack"]:
+        if self.run.baseline != "none" and in_use["attack"]:
             raise UsageError(
                 f"--baseline={self.run.baseline} has no server to attack. Leave out --attack."
             )
@@ -281,9 +281,8 @@ def with_later_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def repeatable(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a checkpoint's settings that are flags of a later job too."""
-    names = {*OPTIONS, *saved.get(MODEL_FLAGS_GIVEN, ()), *saved.get(CLASS_FLAGS_GIVEN, ())} - {
-        *ONE_JOB_FLAGS
-    }
+    names = {*OPTIONS, *saved.get(MODEL_FLAGS_GIVEN, ()), *saved.get(CLASS_FLAGS_GIVEN, ())}
+    names -= set(ONE_JOB_FLAGS)
     return {name: value for name, value in saved.items() if name in names}
 
 

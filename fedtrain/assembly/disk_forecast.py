@@ -23,24 +23,26 @@ _log = logging.getLogger(__name__)
 
 
 class DiskForecast(View):
-    """Speaks before round 1 or, if the method declares no first state, once there is one."""
+    """Logs once: before round 1 or, if the method declares no first state, when there is one."""
 
     def __init__(self, process: FederatedProcess, settings: CheckpointSettings) -> None:
         self._process, self._settings = process, settings
-        self._has_spoken = False
+        self._has_logged = False
 
     def start(self, files: OwnFiles | None, checkpoint: Checkpoint) -> None:
         assert files
         self._folder = files.folder
         if not checkpoint.finished:
             state = checkpoint.state
-            self._speak(checkpoint, max(_size_of_a_kept(state), self._size_of_a_first(state)))
+            self._forecast(
+                checkpoint, max(_kept_state_bytes(state), self._first_state_bytes(state))
+            )
 
     def add_row(self, row: Row, checkpoint: Checkpoint) -> None:
-        if not self._has_spoken:
-            self._speak(checkpoint, _size_of_a_kept(checkpoint.state))
+        if not self._has_logged:
+            self._forecast(checkpoint, _kept_state_bytes(checkpoint.state))
 
-    def _size_of_a_first(self, state: ServerState) -> int:
+    def _first_state_bytes(self, state: ServerState) -> int:
         method, split = self._process.method, Split.of(state)
         with user_code.blaming_a_file(method.algorithm_flag):
             own = method.algorithm.initial_client_state(on_host([*state.model.trainable.values()]))
@@ -48,10 +50,10 @@ class DiskForecast(View):
         personal = [w for part in state.model for name, w in part.items() if name in split.personal]
         return _size([own, stages, personal])
 
-    def _speak(self, checkpoint: Checkpoint, each: int) -> None:
+    def _forecast(self, checkpoint: Checkpoint, each: int) -> None:
         if not each:
             return
-        self._has_spoken, population = True, self._process.population_size
+        self._has_logged, population = True, self._process.population_size
         cohort = self._process.method.round.clients_per_round
         held = max(len(checkpoint.state.algorithm_state.get(slot, ())) for slot in kept.SLOTS)
         reached = held + cohort * ((checkpoint.total_rounds or 0) - checkpoint.round_num)
@@ -84,7 +86,7 @@ class DiskForecast(View):
                 )
 
 
-def _size_of_a_kept(state: ServerState) -> int:
+def _kept_state_bytes(state: ServerState) -> int:
     slots = (state.algorithm_state.get(slot) for slot in kept.SLOTS)
     return sum(_size(next(iter(held.values()))) for held in slots if held)
 

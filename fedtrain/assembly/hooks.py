@@ -91,9 +91,9 @@ def _fine_tuning(
     setup = client_setup(config.method, model_fn, config.run.seed, config.backend)
     setup = dataclasses.replace(setup, local=dataclasses.replace(setup.local, epochs=epochs))
     engine = ThreadEngine(backend.trainer(setup), workers=1)
-    return FineTuning(
-        engine, data, config.method.client.learning_rate or 0.0 if rate is None else rate
-    )
+    if rate is None:
+        rate = config.method.client.learning_rate or 0.0
+    return FineTuning(engine, data, rate)
 
 
 def _load_hook(reference: str) -> Hook:

@@ -68,7 +68,7 @@ def prefixes_of(class_name: str) -> tuple[str, str]:
     return prefix, _CLASH + prefix
 
 
-def named_in(flag: str, value: Any) -> Iterator[Named]:
+def _named_in(flag: str, value: Any) -> Iterator[Named]:
     """Yields the user's classes and instances that one flag's value names, in its order."""
     for item in catalog.items_of(flag, value):
         if not isinstance(item, str) or ":" in item:
@@ -77,7 +77,7 @@ def named_in(flag: str, value: Any) -> Iterator[Named]:
 
 def named_by(flags: Mapping[str, Any], from_python: bool = False) -> list[Named]:
     """With `from_python`, also the text that stands for an object, which cannot be loaded."""
-    found = [named for flag in catalog.OWN_CLASSES for named in named_in(flag, flags.get(flag))]
+    found = [named for flag in catalog.OWN_CLASSES for named in _named_in(flag, flags.get(flag))]
     return [each for each in found if from_python or not each.is_placeholder]
 
 

@@ -125,7 +125,7 @@ def run(
 def _settings_of(process: Any, given: changes.Config) -> changes.Config:
     """Returns what can be known of a run that no flags of ours describe."""
     if not isinstance(process, FederatedProcess):
-        settings = announced("process", process)
+        settings = _announced("process", process)
     else:
         method = process.method
         values = {**method.flags(), "seed": process.seed, "num_clients": process.population_size}
@@ -134,8 +134,8 @@ def _settings_of(process: Any, given: changes.Config) -> changes.Config:
         if process.profiles:
             values["profiles_fingerprint"] = process.profiles.fingerprint
         settings = {name: (plain(value), OnChange.ANNOUNCED) for name, value in values.items()}
-        settings |= announced("client_optimizer", method.client_optimizer)
-        settings |= announced("server_optimizer", method.server_optimizer)
+        settings |= _announced("client_optimizer", method.client_optimizer)
+        settings |= _announced("server_optimizer", method.server_optimizer)
         settings |= arguments_of_own_classes(method)
         settings |= privacy.settings_of(method)
     settings |= given
@@ -174,7 +174,7 @@ def arguments_of_own_classes(
     for flag, instance in _own_classes(method):
         prefixes = own_classes.prefixes_of(type(instance).__name__)
         name = f"{flag}.{prefixes[0][:-1]}" if isinstance(getattr(method, flag), Chain) else flag
-        for key, entry in announced(name, instance, every_attribute=True).items():
+        for key, entry in _announced(name, instance, every_attribute=True).items():
             as_flags = [prefix + key.removeprefix(f"{name}.") for prefix in prefixes]
             as_flags = [each for each in as_flags if not is_ours(each)]
             if not any(each in method.other_flags for each in as_flags):
@@ -184,7 +184,7 @@ def arguments_of_own_classes(
     return settings
 
 
-def announced(name: str, instance: Any, every_attribute: bool = False) -> dict[str, Any]:
+def _announced(name: str, instance: Any, every_attribute: bool = False) -> dict[str, Any]:
     """Returns an object's arguments as settings, named like `algorithm.strength`."""
     found = arguments_of(instance, every_attribute=every_attribute)
     return {f"{name}.{key}": (value, OnChange.ANNOUNCED) for key, value in found.items()}

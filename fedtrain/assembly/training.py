@@ -16,9 +16,7 @@ from fedtrain.algorithms.attacks.attackers import Attackers
 from fedtrain.algorithms.population import Population
 from fedtrain.algorithms.sampling import sample_cohort
 from fedtrain.assembly import devices, own_flags, privacy, process
-from fedtrain.assembly.config import (
-    Config,
-)
+from fedtrain.assembly.config import Config
 from fedtrain.assembly.hooks import build_hooks
 from fedtrain.assembly.preparation import Objects, prepare, with_model_arguments
 from fedtrain.assembly.run import run
@@ -52,7 +50,10 @@ def run_training(given: Mapping[str, Any], objects: Objects | None = None) -> An
     config, data, settings, ahead, source = prepare(given, objects)
     seed, cohort_size = config.run.seed, config.method.round.clients_per_round
     cohort_fn = functools.partial(sample_cohort, data.train, cohort_size, seed)
-    profiles = _profiles(config, data, settings)
+    if profiles := _profiles(config):
+        settings["profiles_fingerprint"] = (profiles.fingerprint, OnChange.NEEDS_CONSENT)
+    config.method.check_profiles(profiles)
+    Population(data.train, config.method, profiles)  # For its checks, before a backend loads.
     attackers = config.method.attackers(seed, data.train)
     if plan := _privacy_plan(config, data, ahead.checkpoint, source):
         config = dataclasses.replace(config, method=plan.applied_to(config.method))
@@ -105,17 +106,10 @@ def _one_model_serves_all(config: Config) -> bool:
     return is_local and config.run.baseline != "majority"
 
 
-def _profiles(config: Config, data: FederatedData, settings: dict[str, Any]) -> Profiles | None:
-    """Also checks them and the sampler against the clients, and adds their digest to `settings`."""
-    profiles = None
-    if given := config.method.clock.client_profiles:
-        profiles = load_profiles(
-            given, config.run.seed, config.data.decimal_mark, config.data.encoding
-        )
-        settings["profiles_fingerprint"] = (profiles.fingerprint, OnChange.NEEDS_CONSENT)
-    config.method.check_profiles(profiles)
-    Population(data.train, config.method, profiles)
-    return profiles
+def _profiles(config: Config) -> Profiles | None:
+    if not (given := config.method.clock.client_profiles):
+        return None
+    return load_profiles(given, config.run.seed, config.data.decimal_mark, config.data.encoding)
 
 
 def _privacy_plan(

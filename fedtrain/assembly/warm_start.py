@@ -20,7 +20,7 @@ from fedtrain.core.messages import as_list
 from fedtrain.core.state import ModelWeights, ServerState
 from fedtrain.models import weight_files
 
-_logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 class WarmStart:
@@ -111,7 +111,7 @@ class WarmStart:
             begun = self._carry_over(self._run, begun, sources)
             personal = sorted(Split.of(self._run.state).personal)
             if personal and not (begun.state.algorithm_state or {}).get(PERSONAL):
-                _logger.warning(
+                _log.warning(
                     "The server of %s never trained its personal weights, such as %s, so they "
                     "start afresh. With the same method, --init_keep=optimizer keeps the clients'.",
                     *(self._flag, personal[0]),
@@ -121,7 +121,7 @@ class WarmStart:
             + "".join(f", the {part}" for part in self._settings.init_keep)
             + f" from {self._run.path if self._run else self._location}"
         )
-        _logger.info("Starting with %s", detail)
+        _log.info("Starting with %s", detail)
         return begun.with_event("warm_start", detail)
 
     def _match(
@@ -165,7 +165,7 @@ class WarmStart:
                 "--init_rename=PATTERN=REPLACEMENT where only names differ."
             )
         if problems:
-            _logger.warning("%s fits in part; the rest starts afresh:%s", self._flag, report)
+            _log.warning("%s fits in part; the rest starts afresh:%s", self._flag, report)
         return sources
 
     def _renamed(self, names: list[str]) -> dict[str, str]:
