@@ -1,6 +1,5 @@
 """What a run says when it diverges: the warnings, and participation.csv."""
 
-import csv
 import logging
 import re
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedtrain.hooks.divergence import Divergence
+from tests.results.support import read_table
 from tests.support import read_results, run_cli
 
 
@@ -93,8 +93,7 @@ def explosions(log):
 
 
 def read_participation(run):
-    with (run / "participation.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+    return read_table(run / "participation.csv")
 
 
 @pytest.mark.slow

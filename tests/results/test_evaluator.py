@@ -14,13 +14,6 @@ from tests.support import BACKEND
 THREE_CLASSES = Task("classification", (4,), "float32", 3)
 
 
-@pytest.fixture(scope="module")
-def keras(backend):
-    import keras
-
-    return keras
-
-
 def make_clients(sizes, num_classes=3):
     rng = np.random.default_rng(0)
     return [

@@ -1,4 +1,3 @@
-import csv
 import shutil
 
 import numpy as np
@@ -8,6 +7,7 @@ from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.hooks.client_table import ClientTable
 from fedtrain.hooks.selection import Criterion, EarlyStopping, best_model
 from fedtrain.loop.hook_protocol import STOP, RoundMetrics
+from tests.results.support import read_table
 from tests.support import read_results, run_cli, snapshot
 
 OWN_HOOKS = """
@@ -25,11 +25,6 @@ class Score:
             seen = metrics["eval/loss"]
             return {"score": -abs(round_num - 4), "calls": self.results, "seen": seen}
 """
-
-
-def read_csv(path):
-    with open(path, newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def read_tensorboard(run, reader=None):
@@ -75,7 +70,7 @@ def test_a_users_late_metric_chooses_the_best_model_and_stops_the_run(study):
 
 def test_the_client_files_add_up_to_the_results(study):
     _, run = study
-    scores, sampled = read_csv(run / "clients.csv"), read_csv(run / "participation.csv")
+    scores, sampled = read_table(run / "clients.csv"), read_table(run / "participation.csv")
     assert {row["client_id"] for row in scores} == {"north", "'=1+1", "007", "<b>$x_1$ & 50%</b>"}
     for row in read_results(run):
         own = [score for score in scores if score["round"] == row["round"]]
@@ -108,7 +103,7 @@ def test_a_hook_that_raises_is_named_and_the_last_finished_round_is_kept(study, 
     outcome = run_cli(*flags, "--exp_name=failing", status=1)
     assert "Score failed in round 6" in outcome.stderr
     assert load_checkpoint(run).round_num == 5
-    assert read_csv(run / "clients.csv")[-1]["round"] == "5"
+    assert read_table(run / "clients.csv")[-1]["round"] == "5"
     monkeypatch.delenv("FAIL_IN_ROUND")
     run_cli(*flags, "--exp_name=failing")
     assert_same_records(run, unbroken)
@@ -165,7 +160,7 @@ def test_stop_at_ends_the_run_at_the_first_value_that_reaches_it(study, clinics,
 def test_a_sample_of_clients_is_the_same_in_every_round(clinics, tmp_path):
     flags = ["--num_eval_clients=2", "--total_rounds=3", "--exp_name=run"]
     run_cli("train", *clinics, f"--root_output_dir={tmp_path}", *flags)
-    ids = [row["client_id"] for row in read_csv(tmp_path / "run" / "clients.csv")]
+    ids = [row["client_id"] for row in read_table(tmp_path / "run" / "clients.csv")]
     assert len(set(ids)) == 2
     assert ids == ids[:2] * 4
 

@@ -2,15 +2,13 @@
 
 import re
 import shlex
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from fedtrain.checkpoint.reading import load_checkpoint
-from tests.results.test_report import read_table
-from tests.support import REPO, read_results, run_cli, start_cli
+from tests.results.support import kill, read_table, start_at_the_gate
+from tests.support import REPO, read_results, run_cli
 
 PAGE = (REPO / "docs" / "tutorial-method.md").read_text(encoding="utf-8")
 SWEEP = Path("runs/lookahead")
@@ -18,31 +16,6 @@ SWEEP = Path("runs/lookahead")
 
 def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
-
-
-def halfway_cells():
-    """Those of the new method that have saved some rounds, but not the last."""
-    begun = SWEEP.glob("algorithm=lookahead*/ckpt_000010")
-    return [path.parent for path in begun if not (path.parent / "ckpt_000030").exists()]
-
-
-def kill_halfway(sweep):
-    """Returns a cell that was under way. All is frozen first, so that it cannot slip to its end."""
-    while sweep.poll() is None:
-        if halfway_cells():
-            parent = psutil.Process(sweep.pid)
-            parent.suspend()  # First, so that it starts and reaps no child meanwhile.
-            family = [parent, *parent.children()]
-            for process in family[1:]:
-                process.suspend()
-            cells = halfway_cells()
-            for process in family:
-                process.kill() if cells else process.resume()
-            if cells:
-                sweep.communicate()
-                return cells[0]
-        time.sleep(0.01)
-    raise AssertionError(f"The sweep ended before it could be killed: {sweep.communicate()}")
 
 
 @pytest.mark.slow
@@ -53,7 +26,10 @@ def test_a_method_is_swept_killed_resumed_and_tuned(tmp_path, monkeypatch):
     start, resume, report = (shlex.split(b.replace("\\\n", " "))[1:] for b in blocks("bash"))
     assert start == resume
 
-    killed = kill_halfway(start_cli(*start))
+    for index in range(1, 9):  # These finish before the kill. Here, they need no new processes.
+        run_cli(*start, f"--cell={index}")
+    kill(start_at_the_gate(start, 25, tmp_path / "gate"))
+    (killed,) = SWEEP.glob("algorithm=lookahead*,client_learning_rate=0.1,*")
     assert 0 < load_checkpoint(killed).round_num < 30
     run_cli(*resume)
     printed = run_cli(*report).stdout

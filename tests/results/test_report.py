@@ -1,6 +1,5 @@
 """Reports of runs of a scripted process, whose every number is known beforehand."""
 
-import csv
 import html
 import json
 import re
@@ -19,6 +18,7 @@ from fedtrain.report import summaries
 from fedtrain.report.comparison import group_runs
 from fedtrain.report.runs import Best, Run
 from fedtrain.report.table import Estimate, Table
+from tests.results.support import read_table
 from tests.support import REPO, read_results, run_cli, snapshot
 
 AWKWARD = "<img src=x> $a_1$ & 5%"
@@ -65,11 +65,6 @@ def climb(folder, step, seed=0, hooks=(), total_rounds=10, **config):
         config={name: (value, OnChange.FREE) for name, value in {**config, "seed": seed}.items()},
         rounds_per_checkpoint=4,
     )
-
-
-def read_table(path):
-    with open(path, newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def chromium(folder, *arguments):

@@ -1,31 +1,17 @@
-import csv
 import shutil
 import signal
 import statistics
-import time
 
 import numpy as np
-import psutil
 import pytest
 
 from fedtrain.checkpoint.reading import find_checkpoint, load_checkpoint
 from fedtrain.sweep import grid
 from tests.fake_gpus import CARDS, put_nvidia_smi
-from tests.support import REPO, read_results, run_cli, snapshot, start_cli
+from tests.results.support import kill, read_table, start_at_the_gate
+from tests.support import REPO, read_results, run_cli, snapshot
 
 CELLS = [f"client_learning_rate={rate},seed={seed}" for rate in ("0.1", "0.5") for seed in (0, 1)]
-
-# Holds one cell in its fifth round, so that a signal finds the sweep half done.
-GATE = """
-import os, pathlib, time
-
-def gate(state, metrics, round_num):
-    if os.environ.get("GATE") and state.seed == 1 and round_num == 5:
-        pathlib.Path(os.environ["GATE"]).touch()
-        while os.path.exists(os.environ["GATE"]):
-            time.sleep(0.05)
-        time.sleep(1)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -49,18 +35,7 @@ def unbroken(study, tmp_path_factory):
 
 
 def read_summary(sweep):
-    with open(sweep / "summary.csv", newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def start_at_the_gate(command, folder):
-    (folder / "gate.py").write_text(GATE)
-    gate = folder / "reached"
-    sweep = start_cli(*command, f"--hooks={folder}/gate.py:gate", env={"GATE": str(gate)})
-    while not gate.exists():
-        assert sweep.poll() is None, sweep.communicate()
-        time.sleep(0.05)
-    return sweep, gate
+    return read_table(sweep / "summary.csv")
 
 
 def test_the_table_gives_the_mean_and_deviation_over_seeds(unbroken):
@@ -83,28 +58,23 @@ def test_the_share_of_a_card_is_not_recorded(unbroken):
 
 def test_killed_halfway_and_started_again_it_gives_the_same_table(study, unbroken, tmp_path):
     command, folder = [*study, f"--root_output_dir={tmp_path}"], tmp_path / "sweep"
-    run_cli(*command, "--cell=0")
-    sweep, _ = start_at_the_gate(command, tmp_path)
-    workers = psutil.Process(sweep.pid).children(recursive=True)
-    sweep.kill()
-    sweep.communicate()
-    assert workers
-    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers):
-        time.sleep(0.05)  # They go with their parent, and so let go of their cells.
-    assert 0 < load_checkpoint(folder / CELLS[1]).round_num < 5
-    assert not (folder / CELLS[2]).exists()
+    run_cli(*command, "--cell=3")
+    kill(start_at_the_gate(command, 5, tmp_path / "gate"))
+    assert 0 < load_checkpoint(folder / CELLS[0]).round_num < 5
+    assert not (folder / CELLS[1]).exists()
 
     outcome = run_cli(*command)
+    assert "1 finished before, 3 to run" in outcome.stderr
     assert outcome.stdout == unbroken[1]
     assert (folder / "summary.csv").read_bytes() == (unbroken[0] / "summary.csv").read_bytes()
     for cell in CELLS:
         assert read_results(folder / cell) == read_results(unbroken[0] / cell)
-    assert [event["kind"] for event in load_checkpoint(folder / CELLS[1]).events] == ["restart"]
+    assert [event["kind"] for event in load_checkpoint(folder / CELLS[0]).events] == ["restart"]
 
 
 def test_on_sigterm_cells_save_and_the_table_marks_the_unfinished(flags, tmp_path):
     command = [*flags, f"--root_output_dir={tmp_path}", "--seeds=1,2", "--total_rounds=100000"]
-    sweep, gate = start_at_the_gate([*command, "--rounds_per_checkpoint=0"], tmp_path)
+    sweep = start_at_the_gate([*command, "--rounds_per_checkpoint=0"], 5, gate := tmp_path / "gate")
     sweep.terminate()
     gate.unlink()
     printed, _ = sweep.communicate()
@@ -212,6 +182,7 @@ def test_a_finished_cell_is_checked_again_when_its_data_or_its_views_change(flag
 
     arrays = dict(np.load(data))
     np.savez(data, **{**arrays, "y": 1 - arrays["y"]})
+    run_cli(*command, "--seeds=0,1", "--cell=1")  # Here, it needs no process of its own.
     outcome = run_cli(*command, "--seeds=0,1", status=1)
     assert "seed=0 failed" in outcome.stderr and "data_fingerprint" in outcome.stderr
     assert [row["finished"] for row in read_summary(tmp_path / "sweep")] == ["1 of 2 *"]

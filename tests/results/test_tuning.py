@@ -24,7 +24,7 @@ from fedtrain.report.runs import STOPPED, Best, Run, load_runs
 from fedtrain.report.table import Estimate, Table
 from fedtrain.report.tuning import tune
 from fedtrain.report.tuning_warnings import warnings_about
-from tests.results.test_report import read_table
+from tests.results.support import read_table
 from tests.support import run_cli, snapshot
 
 AWKWARD = r"<b>$x_1$ & 50% #{\relax}~^"
