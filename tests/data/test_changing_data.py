@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import sqlite3
+import tempfile
 
 import numpy as np
 import pytest
@@ -31,6 +32,16 @@ def images_are_read_on_demand(monkeypatch):
 
 def write_data(folder, kind, seed=0):
     """Every seed gives files of the same names and sizes."""
+    path = write_files(folder, kind, seed)
+    # A file's times move in ticks of some milliseconds, and a change within the same one is unseen.
+    with tempfile.TemporaryFile(dir=folder) as clock:
+        written_by = os.fstat(clock.fileno()).st_ctime_ns
+        while os.fstat(clock.fileno()).st_ctime_ns == written_by:
+            os.utime(clock.fileno())
+    return path
+
+
+def write_files(folder, kind, seed):
     rng = np.random.default_rng(seed)
     folder.mkdir(exist_ok=True)
     clients = {name: {"x": rng.random((4, 3), np.float32), "y": [0, 1] * 2} for name in "ab"}
