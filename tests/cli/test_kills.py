@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support import read_results, start_cli
+from tests.support import read_results, run_cli, start_cli
 
 ROUNDS = 14
 USER_CODE = """
@@ -40,33 +40,26 @@ def beacon(state, metrics, round_num):
 
 
 @pytest.fixture(scope="module")
-def start(backend, tmp_path_factory):
+def command(backend, tmp_path_factory):
     code = tmp_path_factory.mktemp("code") / "mine.py"
     code.write_text(USER_CODE)
 
-    def start(run, *more, env=None):
-        return start_cli(
+    def command(run, *more):
+        return [
             *("train", f"--root_output_dir={run.parent}", f"--exp_name={run.name}"),
             *(f"--model={code}:model", f"--hooks={code}:beacon", "--server_optimizer=adam"),
             *("--partition=dirichlet", "--clients_per_round=6", "--client_batch_size=16"),
             *(f"--total_rounds={ROUNDS}", "--rounds_per_checkpoint=3"),
             *("--clients_per_block=4", *more),
-            env=env,
-        )
+        ]
 
-    return start
-
-
-def finish(process):
-    _, log = process.communicate()
-    assert process.returncode == 0, log
-    return log
+    return command
 
 
-def interrupt(start, run, signal_number, announce, wait, *more):
+def interrupt(command, run, signal_number, announce, wait, *more):
     beacon = run.parent / f"beacon-{announce}"
     env = {"BEACON": str(beacon), "ANNOUNCE_AT": str(announce), "WAIT_AT": str(wait)}
-    with start(run, *more, env=env) as process:
+    with start_cli(*command(run, *more), env=env) as process:
         while not beacon.exists():
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.002)
@@ -75,9 +68,12 @@ def interrupt(start, run, signal_number, announce, wait, *more):
 
 
 @pytest.fixture(scope="module")
-def unbroken(start, tmp_path_factory):
+def unbroken(command, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
-    return run, finish(start(run, "--workers=2"))
+    process = start_cli(*command(run, "--workers=2"))
+    _, log = process.communicate()
+    assert process.returncode == 0, log
+    return run, log
 
 
 def assert_same_bits(run, expected):
@@ -117,14 +113,14 @@ def test_a_run_says_what_it_does_and_nothing_else(unbroken):
     assert not any(noise in log.lower() for noise in ("tensorflow", "onednn", "cuda", "warn", "\r"))
 
 
-def test_kills_at_several_points_and_other_workers_change_no_bit(start, unbroken, tmp_path):
+def test_kills_at_several_points_and_other_workers_change_no_bit(command, unbroken, tmp_path):
     run = tmp_path / "run"
     # Inside a hook before any round is saved; about as round 6 is saved; somewhere in training.
     for announce, wait, workers in ((2, 2, 1), (6, 8, 3), (10, 13, 1)):
-        _, status = interrupt(start, run, signal.SIGKILL, announce, wait, f"--workers={workers}")
+        _, status = interrupt(command, run, signal.SIGKILL, announce, wait, f"--workers={workers}")
         assert status == -signal.SIGKILL
         assert not (run / "model.keras").exists()
-    assert f"Loaded {run}/ckpt_0000" in finish(start(run, "--workers=4"))
+    assert f"Loaded {run}/ckpt_0000" in run_cli(*command(run, "--workers=4")).stderr
     assert_same_bits(run, unbroken[0])
 
 
@@ -137,22 +133,22 @@ def flip_a_bit(content):
 
 
 @pytest.mark.parametrize("damage", [truncate, flip_a_bit])
-def test_a_damaged_newest_checkpoint_changes_no_bit(start, unbroken, tmp_path, damage):
+def test_a_damaged_newest_checkpoint_changes_no_bit(command, unbroken, tmp_path, damage):
     run = shutil.copytree(unbroken[0], tmp_path / "run")
     shutil.rmtree(run / f"ckpt_{ROUNDS:06d}")
     arrays = run / "ckpt_000012" / "arrays.safetensors"
     arrays.write_bytes(damage(arrays.read_bytes()))
 
-    log = finish(start(run))
+    log = run_cli(*command(run)).stderr
     assert f"Deleted the corrupt checkpoint {run}/ckpt_000012" in log
     assert f"Loaded {run}/ckpt_000009" in log
     assert_same_bits(run, unbroken[0])
 
 
-def test_sigterm_saves_the_last_round_and_gives_its_status(start, tmp_path):
+def test_sigterm_saves_the_last_round_and_gives_its_status(command, tmp_path):
     run = tmp_path / "run"
-    endless = ("--total_rounds=1000000", "--rounds_per_checkpoint=0")
-    log, status = interrupt(start, run, signal.SIGTERM, 2, -1, *endless)
+    endless = ("--total_rounds=1000000", "--rounds_per_checkpoint=0", "--rounds_per_eval=0")
+    log, status = interrupt(command, run, signal.SIGTERM, 2, -1, *endless)
     assert status == 128 + signal.SIGTERM
     assert "Traceback" not in log
     last_round = int(read_results(run)[-1]["round"])
