@@ -163,14 +163,15 @@ def test_a_wrong_flag_is_explained(mine, here, words, advice):
 @pytest.mark.slow
 def test_a_class_and_an_instance_from_python_are_compared(backend):
     def train(rounds, **flags):
-        fedtrain.train(model="linear", exp_name="a", total_rounds=rounds, backend=BACKEND, **flags)
+        quick = {"model": "linear", "rounds_per_eval": 0, "clients_per_round": 2}
+        fedtrain.train(exp_name="a", total_rounds=rounds, backend=BACKEND, **quick, **flags)
 
-    train(1, algorithm=APFL(2))
+    train(0, algorithm=APFL(2))
     with pytest.raises(fedtrain.FedtrainError, match="apfl_steps: 2 before, 3 now"):
-        train(2, algorithm=APFL, apfl_steps=3)
-    train(2, algorithm=APFL, apfl_steps=2)
-    train(3, algorithm=APFL, flagfile="runs/a/config.flags")
-    train(4, algorithm=APFL(5))
+        train(1, algorithm=APFL, apfl_steps=3)
+    train(1, algorithm=APFL, apfl_steps=2)
+    train(2, algorithm=APFL, flagfile="runs/a/config.flags")
+    train(3, algorithm=APFL(5))
     assert changes("runs/a") == ["algorithm.steps: 2 before, 5 now"]
 
 

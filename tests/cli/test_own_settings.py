@@ -102,7 +102,9 @@ def test_a_binarys_flags_are_recorded_repeated_and_announced(binary, here, capsy
     assert "hidden: 24 before, 25 now" in capsys.readouterr().err
 
     monkeypatch.setattr(absl_flags, "FLAGS", absl_flags.FlagValues())
-    outcome = run_cli("train", "--flagfile=runs/lab/config.flags", "--exp_name=plain")
+    outcome = run_cli(
+        "train", "--flagfile=runs/lab/config.flags", "--exp_name=plain", "--total_rounds=0"
+    )
     assert "Passing over a binary's own flags: --bias" in outcome.stderr
 
 
@@ -124,7 +126,7 @@ def test_a_models_arguments_are_flags(here, keras):
     (here / "mine.py").write_text(MODEL)
     words = ["train", "--model=mine.py:net", "--exp_name=run", *QUICK]
     given = ["--model_width=5", "--model_extra=4,3", "--model_norm", "--model_scale=1e-2"]
-    run_cli(*words, *given, "--total_rounds=1")
+    run_cli(*words, *given, "--total_rounds=0")
     run = fedtrain.load("runs/run")
     assert {k: v for k, v in run.settings.items() if k.startswith("model_") and k[6] != "f"} == {
         **{"model_width": 5, "model_decay": 0.0, "model_activation": "relu"},
@@ -135,12 +137,12 @@ def test_a_models_arguments_are_flags(here, keras):
     refusal = run_cli(*words, *given, "--model_decay=0.1", status=2).stderr
     assert "model_decay: 0.0 before, 0.1 now" in refusal and "--allow_config_change" in refusal
     assert "model_scale: 0.01 before, None now" in run_cli(*words, *given[:3], status=2).stderr
-    run_cli("resume", "runs/run", "--total_rounds=2")
+    run_cli("resume", "runs/run", "--total_rounds=1")
     fedtrain.train(flagfile="runs/run/config.flags", exp_name="again", model_extra=[4, 3])
     assert read_results("runs/again") == read_results("runs/run") and not changes("runs/run")
 
     (here / "mine.py").write_text(MODEL.replace("decay=0.0", "decay=0.25"))
-    run_cli("resume", "runs/run", "--total_rounds=3")
+    run_cli("resume", "runs/run", "--total_rounds=2")
     assert changes("runs/run") == ["model_decay: 0.0 before, 0.25 now"]
     sweep = ["--model=mine.py:net", "--grid=model_width=3,4", "--total_rounds=0", *QUICK]
     run_cli("sweep", *sweep, "--cell=1")
@@ -180,10 +182,10 @@ def test_config_flags_repeats_a_run_whatever_its_columns_are_called(here):
 def test_a_run_keeps_the_record_of_its_origin_and_a_fork_has_its_own_id():
     words = ["train", "--model=linear", *QUICK]
     for name in ("a", "b"):
-        run_cli(*words, f"--exp_name={name}", "--total_rounds=1")
+        run_cli(*words, f"--exp_name={name}", "--total_rounds=0")
     fork = [*words, "--exp_name=fork", "--init_keep=metrics"]
-    run_cli(*fork, "--init_from=runs/a", "--total_rounds=2")
-    assert "runs/b is ignored" in run_cli(*fork, "--init_from=runs/b", "--total_rounds=3").stderr
+    run_cli(*fork, "--init_from=runs/a", "--total_rounds=1")
+    assert "runs/b is ignored" in run_cli(*fork, "--init_from=runs/b", "--total_rounds=1").stderr
     assert load_checkpoint("runs/fork").config["init_from"] == "runs/a"
     assert len({load_checkpoint(f"runs/{name}").run_id for name in ("a", "b", "fork")}) == 3
 
@@ -203,7 +205,7 @@ class Shrink(fedtrain.FedAvg):
 shrink = Shrink({})
 """
     words = ["train", "--model=linear", "--algorithm=mine.py:shrink", "--exp_name=run", *QUICK]
-    for total, arguments in enumerate([(0, 0.5), (0, 0.5), (0, 0.25), (1, 0.25)], 1):
+    for total, arguments in enumerate([(0, 0.5), (0, 0.5), (0, 0.25), (1, 0.25)]):
         (here / "mine.py").write_text(code.format(*arguments))
         run_cli(*words, f"--total_rounds={total}")
     assert changes("runs/run") == [

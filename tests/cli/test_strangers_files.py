@@ -72,7 +72,7 @@ def test_in_a_run_a_changed_view_is_set_aside_and_a_new_name_is_refused(here, st
 @pytest.mark.slow
 @pytest.mark.tensorflow
 def test_sweep(here, study_flags):
-    words = ["sweep", *study_flags, "--total_rounds=1", "--seeds=0"]
+    words = ["sweep", *study_flags, "--total_rounds=0", "--seeds=0"]
     run_cli(*words)
     names = [name for name in files_under(here / "runs/sweep") if not name.startswith("seed=0/")]
     assert len(names) == 4

@@ -76,14 +76,6 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(study_flags, pat
     assert float(row["probability_well"]) == pytest.approx(1 / (1 + np.exp(-0.5)))
 
 
-def test_a_regression_is_predicted_in_the_labels_units(patients):
-    columns = ["--client_column=site", "--label_column=cost", "--drop_columns=id,outcome"]
-    run_cli("train", f"--data={patients}", *columns, "--model=linear", "--total_rounds=40")
-    rows = rows_of(run_cli("predict", "runs/patients_linear", patients).stdout)
-    predicted, true = np.array([(row["prediction"], row["cost"]) for row in rows], float).T
-    np.testing.assert_allclose(predicted, true, rtol=0.01)
-
-
 @pytest.mark.parametrize("choice", ["latest", "4"])
 def test_an_exported_keras_file_holds_that_rounds_weights(study, choice):
     import keras

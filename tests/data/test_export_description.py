@@ -216,7 +216,8 @@ def test_predictions(name, model, tmp_path, monkeypatch, keras):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "models.py", MODELS)
     path, data, flags = write_case(name, tmp_path)
-    flags = {**flags, "data": path, "model": model, "total_rounds": 1, "exp_name": "run"}
+    # Random weights tell one encoding from another as well as trained ones do.
+    flags = {**flags, "data": path, "model": model, "total_rounds": 0, "exp_name": "run"}
     run_cli("train", *(f"--{key}={value}" for key, value in flags.items()))
     run_cli("export", "runs/run", "--output=net.keras")
     rows = list(csv.DictReader(io.StringIO(run_cli("predict", "runs/run", path).stdout)))
