@@ -32,7 +32,7 @@ def summary(groups: Sequence[Group], metric: str | None) -> Table:
                 group.label,
                 f"{finished} of {len(group.runs)}" + (" *" if finished < len(group.runs) else ""),
                 span([run.last_round for run in group.counted] or [0]),
-                *(Estimate.of(group.final_values(column)) for column in columns),
+                *(Estimate.of_all(group.final_values(column)) for column in columns),
             ]
         )
     caption = f"At the last evaluation. {_over_seeds(groups)}".strip()
@@ -58,7 +58,7 @@ def at_best_round(groups: Sequence[Group], metric: str | None) -> Table | None:
                     chosen[0][1].metric,
                     Estimate.of((best.round_num for _, best in chosen), decimals=0),
                     *(
-                        Estimate.of(run.value(column, best.round_num) for run, best in chosen)
+                        Estimate.of_all([run.value(column, best.round_num) for run, best in chosen])
                         for column in columns
                     ),
                 ]

@@ -35,6 +35,11 @@ class Estimate:
     def of(cls, values: Iterable[float], decimals: int = 3) -> "Estimate":
         return cls(*mean_and_deviation(values), decimals)
 
+    @classmethod
+    def of_all(cls, values: Sequence[float]) -> "Estimate":
+        """Is blank if any value is NaN, since a mean over some seeds would pass for that of all."""
+        return cls.of(() if any(map(math.isnan, values)) else values)
+
     def __str__(self) -> str:
         is_plain = not self.mean or 0.01 <= abs(self.mean) < 1e6
         style = f".{self.decimals}f" if is_plain else ".2e"

@@ -1,7 +1,5 @@
 """The tables of `--tune`: each method at its best setting, and every setting that was tried."""
 
-import math
-
 from fedtrain.report import comparison, summaries
 from fedtrain.report.table import Cell, Estimate, Table
 from fedtrain.report.tuning import Trial, Tuning, scored_round
@@ -60,6 +58,4 @@ def _values(tuning: Tuning, trial: Trial | None) -> list[str]:
 
 
 def _estimate(trial: Trial | None, column: str) -> Estimate:
-    """A mean over some of the seeds would pass for that of all."""
-    scores = trial.scores(column) if trial else []
-    return Estimate.of(() if any(map(math.isnan, scores)) else scores)
+    return Estimate.of_all(trial.scores(column) if trial else [])

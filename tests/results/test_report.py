@@ -130,6 +130,21 @@ def test_latex_marks_the_best_method_in_each_column(make):
     ]
 
 
+@pytest.mark.parametrize("make", [summaries.summary, summaries.at_best_round])
+def test_a_seed_that_diverged_is_not_left_out_of_the_mean(make):
+    losses = {("a", "0"): 0.1, ("a", "1"): float("nan"), ("b", "0"): 0.4, ("b", "1"): 0.6}
+    runs = [
+        Run(
+            *(name + seed, {"algorithm": name, "seed": seed}, "finished", True),
+            pd.DataFrame([[loss]], [1], ["eval/loss"]),
+            best=Best(1, "eval/loss"),
+        )
+        for (name, seed), loss in losses.items()
+    ]
+    rows = make(group_runs(runs), "eval/loss").rows
+    assert [str(row[-1]) for row in rows] == ["", "0.500 \N{PLUS-MINUS SIGN} 0.141"]
+
+
 def test_a_run_under_way_is_shown_so_far_with_its_restarts_and_without_tensorflow(tmp_path):
     code = (
         "import sys; from fedtrain.cli.main import run_command as run; "
