@@ -1,6 +1,5 @@
 """Nests of arrays as flat columns, whose names say where each belongs: `y['price']`, `x[0]`."""
 
-import ast
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,9 +30,12 @@ def path_in(root: str, column: str) -> Path:
     """Undoes `columns_of`. The path is empty for a column that is not inside `root`."""
     if not re.fullmatch(f"{root}(?:{_STEP})+", column):
         return ()
-    return [
-        int(key) if key.isdecimal() else ast.literal_eval(key) for key in re.findall(_STEP, column)
-    ]
+    return [int(key) if key.isdecimal() else _unquoted(key) for key in re.findall(_STEP, column)]
+
+
+def _unquoted(text: str) -> str:
+    """Undoes `repr`. In some releases of Python, `ast.literal_eval` is not safe in threads."""
+    return text[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
 
 
 def inside(root: str, columns: Iterable[str]) -> list[str]:
