@@ -27,7 +27,7 @@ class SavedClients:
     moved_algorithm: str | None = None
 
     def has_trained(self, client_id: str) -> bool:
-        return client_id in self._ids
+        return personal.has_trained(self.state, client_id)
 
     def model_of(self, client_id: str) -> ModelWeights:
         if not (self._are_alone or personal.Split.of(self.state).gives_own_models):
@@ -36,7 +36,8 @@ class SavedClients:
                 "with --personal_layers or a method such as --algorithm=ditto."
             )
         if not self.has_trained(client_id):
-            ids = sorted(self._ids)
+            parts = self.state.algorithm_state or {}
+            ids = sorted({i for slot in kept.MODEL_SLOTS for i in parts.get(slot, ())})
             raise UsageError(
                 f"No client {client_id!r} had trained by round {self.state.round_num}, so it has "
                 f"no model of its own.{did_you_mean(client_id, ids)} These had:{as_list(ids)}"
@@ -51,11 +52,6 @@ class SavedClients:
     @property
     def _are_alone(self) -> bool:
         return self.settings.get("baseline") == "alone"
-
-    @functools.cached_property
-    def _ids(self) -> set[str]:
-        parts = self.state.algorithm_state or {}
-        return {i for slot in kept.SLOTS if slot != kept.STAGES for i in parts.get(slot, ())}
 
     @functools.cached_property
     def _algorithm(self) -> FedAvg:

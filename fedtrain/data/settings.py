@@ -98,7 +98,8 @@ class DataSettings:
     )
     label_column: str | None = setting(
         None,
-        "The column to predict, or several as `a,b`. By default `label`, `y` or `target`.",
+        "The column to predict, or several as `a,b`. By default `label`, `labels`, `target` or "
+        "`y`.",
         on_change=_NEW_RUN,
     )
     weight_column: str | None = setting(
@@ -217,7 +218,7 @@ class DataSettings:
     data_cache_dir: str | None = setting(
         None,
         "Where downloads and unpacked archives are kept. By default $FEDTRAIN_CACHE_DIR, or "
-        "~/.cache/fedtrain.",
+        "the folder fedtrain in $XDG_CACHE_HOME or ~/.cache.",
         on_change=_FREE,
     )
     data_mirror: str | None = setting(

@@ -87,6 +87,7 @@ def test_recurrent_layer(tensorflow, keras, kind, masked, options, is_fast):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(("kind", "units"), [("LSTM", 183), ("GRU", 210)])
 def test_a_wide_recurrent_layer_takes_eight_rows_as_columns(
     tensorflow, keras, kind, units, monkeypatch

@@ -9,7 +9,7 @@ from fedtrain.core.device import HOST, Device
 from fedtrain.core.errors import UsageError
 from fedtrain.core.state import Arrays, ModelWeights
 
-LINKS = "aggregators"  # The purpose under which they draw from `client.rng`.
+RNG_PURPOSE = "aggregators"  # Under which they draw from `client.rng`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Link:
         self, sender: Sender, state: Any, update: Arrays, own: Any
     ) -> tuple[Arrays, dict[str, Any], Any]:
         """Stands in for `prepare` in a link that keeps something, `own`, for each client."""
-        return *self.prepare(state, update, sender.rng(LINKS, self.name)), None
+        return *self.prepare(state, update, sender.rng(RNG_PURPOSE, self.name)), None
 
     def advance(self, state: Any, updates: Updates) -> tuple[Any, dict[str, float]]:
         """Returns the next state and this round's metrics, even if no client finished."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fedtrain.algorithms import kept, labels
-from fedtrain.algorithms.aggregators.base import LINKS
+from fedtrain.algorithms.aggregators.base import RNG_PURPOSE
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.contribution import Contribution, contribute
 from fedtrain.backends.jax.draws import Draws, replaying_rng
@@ -150,7 +150,7 @@ class _TracedRuntime:
         return jnp.zeros(labels.num_classes_of(self._block.model.outputs) or 0, jnp.int32)
 
     def rng(self, purpose: str, *narrower: str) -> Any:
-        if self._block.on_gpu and purpose == LINKS and narrower:
+        if self._block.on_gpu and purpose == RNG_PURPOSE and narrower:
             return Generator(self._one.schedule.dropout_key, "/".join(narrower))
         return self._numpys_rng(purpose, *narrower)
 
