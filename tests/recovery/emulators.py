@@ -11,6 +11,17 @@ import pytest
 
 BUCKET = "runs"
 
+# One request at a time: moto checks a write's condition and writes in two steps, and S3 in one.
+_SERVE_S3 = """
+import sys, threading
+from moto.server import MotoRequestHandler, create_backend_app
+from werkzeug.serving import run_simple
+moto, lock = create_backend_app("s3"), threading.Lock()
+def app(*request):
+    with lock:
+        return moto(*request)
+run_simple("127.0.0.1", int(sys.argv[1]), app, threaded=True, request_handler=MotoRequestHandler)
+"""
 _SERVE_GCS = f"""
 import sys, threading
 from gcp_storage_emulator.server import create_server
@@ -26,15 +37,15 @@ def free_port():
 
 
 @contextlib.contextmanager
-def _serving(arguments, port, environment):
+def _serving(program, port, environment):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {**environment, "no_proxy": "*", "NO_PROXY": "*"}.items():
             patch.setenv(name, value)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen([sys.executable, *arguments], **quiet) as server:
+        with subprocess.Popen([sys.executable, "-c", program, str(port)], **quiet) as server:
             try:
                 while not _listens(port):
-                    assert server.poll() is None, f"the emulator did not start: {arguments}"
+                    assert server.poll() is None, f"the emulator did not start: {program}"
                     time.sleep(0.05)
                 yield
             finally:
@@ -60,7 +71,7 @@ def s3():
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
-    with _serving(["-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, environment):
+    with _serving(_SERVE_S3, port, environment):
         import s3fs
 
         s3fs.S3FileSystem.clear_instance_cache()  # One may remember an earlier emulator's port.
@@ -72,5 +83,5 @@ def s3():
 def gcs():
     port = free_port()
     environment = {"STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}", "NO_GCE_CHECK": "true"}
-    with _serving(["-c", _SERVE_GCS, str(port)], port, environment):
+    with _serving(_SERVE_GCS, port, environment):
         yield f"gs://{BUCKET}"
