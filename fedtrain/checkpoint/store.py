@@ -43,7 +43,7 @@ class CheckpointStore:
 
     def names(self) -> list[tuple[int, str]]:
         """Returns each (round, name), oldest first, judging by names alone."""
-        return self._numbered(with_retries(self.folder.list, str(self.folder)))
+        return self._numbered(with_retries(self.folder.names, str(self.folder)))
 
     def _numbered(self, entries: Iterable[str]) -> list[tuple[int, str]]:
         rounds = {name: round_in_name(name, self.prefix) for name in entries}

@@ -43,9 +43,13 @@ class RunFolder(abc.ABC):
         """Returns an entry's absolute path or URL, which holds if the working directory changes."""
         return f"{self._absolute.rstrip('/')}/{name}" if name else self._absolute
 
+    def names(self, name: str = "") -> Sequence[str]:
+        """Returns the names in a folder at one moment. `list` may miss those of a busy one."""
+        return [*self.list(name)]
+
+    @abc.abstractmethod
     def entry(self, name: str) -> Entry | None:
-        parent, _, last = name.rpartition("/")
-        return self.list(parent).get(last)
+        """Returns what has this name, if anything. A link is not followed."""
 
     @abc.abstractmethod
     def list(self, name: str = "") -> dict[str, Entry]:

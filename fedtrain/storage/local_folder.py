@@ -28,12 +28,14 @@ class LocalFolder(RunFolder):
         super().__init__(root, absolute or str(Path(root).absolute()))
         self._discarded: set[str] | None = None  # Known once the folder has been listed.
 
-    def list(self, name: str = "") -> dict[str, Entry]:
+    def names(self, name: str = "") -> Sequence[str]:
         try:
-            names = os.listdir(self.path(name))
+            return os.listdir(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
-            return {}
-        entries = {item: self.entry(os.path.join(name, item)) for item in names}
+            return []
+
+    def list(self, name: str = "") -> dict[str, Entry]:
+        entries = {item: self.entry(os.path.join(name, item)) for item in self.names(name)}
         return {item: entry for item, entry in entries.items() if entry}
 
     def entry(self, name: str) -> Entry | None:

@@ -1,6 +1,7 @@
 """`fedtrain status` and `fedtrain verify`, and reading a run without its lock."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -101,6 +102,20 @@ def test_a_job_that_saves_and_prunes_never_looks_damaged(parent, run):
         assert (status["status"], status["damaged"]) == ("running", {}) and status["round"] > 0
     job.send(15)
     assert job.wait() == 143
+
+
+def test_a_reader_that_a_job_overtakes_does_not_fall_back_to_round_0(run, monkeypatch):
+    toy.train(run, 3, keep_checkpoints=2)
+    listdir = os.listdir
+
+    def overtaken(path):
+        names = listdir(path)
+        monkeypatch.setattr(os, "listdir", listdir)
+        toy.train(run, 6, keep_checkpoints=2)
+        return names
+
+    monkeypatch.setattr(os, "listdir", overtaken)
+    assert find_checkpoint(run, prefix="ckpt_").round_num == 6
 
 
 def test_the_loop_and_these_commands_load_nothing_heavy(run):
