@@ -11,7 +11,7 @@ import numpy as np
 from fedtrain.checkpoint import codec
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.snapshot import Changeable
-from fedtrain.core import nest, ties
+from fedtrain.core import garbage, nest, ties
 
 # Copies may use this much processor time, and digests as much again: a sum to start with, then a
 # little for each round and a share of the run's time. What outgrows it is done every few rounds.
@@ -35,9 +35,10 @@ class _Allowance:
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
-        started = time.thread_time()
-        yield
-        self._secs -= time.thread_time() - started
+        with garbage.not_collected():  # One full collection could use up the whole budget.
+            started = time.thread_time()
+            yield
+            self._secs -= time.thread_time() - started
 
 
 class LastFinishedRound:

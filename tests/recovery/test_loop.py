@@ -2,8 +2,10 @@
 
 import dataclasses
 import errno
+import gc
 import os
 import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -100,6 +102,21 @@ def test_results_too_costly_to_copy_each_round_fall_back_further_but_exactly(run
     assert toy.sound_rounds(run) == [0, 1]
     toy.train(run, 9)
     toy.assert_ends_like_an_unbroken_run(run, 9)
+
+
+def test_slow_collections_of_garbage_do_not_count_as_costly_copies(run, monkeypatch):
+    def a_second_for_each_collection():
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    monkeypatch.setattr(time, "thread_time", a_second_for_each_collection)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        with pytest.raises(FedtrainError):
+            toy.train(run, 9, hooks=[lambda s, m, r: {"x": 1 / (r - 7)}], rounds_per_checkpoint=0)
+    finally:
+        gc.set_threshold(*thresholds)
+    assert toy.sound_rounds(run) == [0, 6]
 
 
 def test_a_process_that_fails_halfway_through_its_state_saves_the_round_before(run):
