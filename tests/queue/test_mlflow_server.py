@@ -114,7 +114,7 @@ def test_a_frozen_server_holds_nothing_up_and_the_next_job_catches_up(
         finally:
             server.send(signal.SIGCONT)
     during, at_the_end = warnings(caplog)
-    assert "has not answered" in during and "mlflow is behind" in at_the_end
+    assert "has not answered" in during and "mlflow is behind: it has not answered" in at_the_end
     assert not experiment.has_reached(8)
 
     train(8, {})

@@ -54,11 +54,10 @@ class Courier:
     def wait(self, deadline: float) -> None:
         """Waits for the last rows and the outcome to arrive, while the tracker keeps answering."""
         try:
-            while self._thread.is_alive() and time.monotonic() < deadline:
+            while self._thread.is_alive() and time.monotonic() < deadline and not self._is_silent():
                 self._thread.join(0.05)
-                if time.monotonic() - (self._asked_at or time.monotonic()) > _PATIENCE_SECS:
-                    self._problem = _silence()
-                    break
+            # Read now, since ending the worker makes the thread fail for another reason.
+            problem = _silence() if self._is_silent() else self._problem
         finally:
             self._is_abandoned = True
             self._worker.close()
@@ -66,8 +65,12 @@ class Courier:
             _log.warning(
                 "The tracker %s is behind: %s. Nothing is lost: it catches up when the same "
                 "command is run again, even if the run has finished.",
-                *(self._library, self._problem),
+                *(self._library, problem),
             )
+
+    def _is_silent(self) -> bool:
+        asked_at = self._asked_at
+        return asked_at is not None and time.monotonic() - asked_at > _PATIENCE_SECS
 
     def _work(self) -> None:
         # The worker inherits this mask, so it outlives a signal to the whole job and can report it.
@@ -133,10 +136,9 @@ class Courier:
         try:
             self._worker.request(method, arguments)
             while not self._worker.has_answered(within_secs=1.0):
-                waited_secs = time.monotonic() - asked_at
-                if waited_secs > _PATIENCE_SECS and not self._ending.is_set():
+                if self._is_silent() and not self._ending.is_set():
                     self._warn(_silence())
-                if waited_secs > _RESTART_AFTER_SECS:
+                if time.monotonic() - asked_at > _RESTART_AFTER_SECS:
                     self._worker.kill()
             return self._worker.answer()
         finally:
