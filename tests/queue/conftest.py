@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from experiments.benchmark.isolation import is_isolated
-from fedtrain.hooks.trackers import courier
+from fedtrain.hooks.trackers import courier, hook
 from tests.queue import slurm as real_slurm
 from tests.queue.waiting import PATIENCE_SECS
 from tests.support import REPO
@@ -25,6 +25,7 @@ def nothing_leaves_this_machine():
         patch.setenv("no_proxy", "*")
         patch.setenv("PYTHONPATH", str(REPO))
         patch.setattr(courier, "_PATIENCE_SECS", PATIENCE_SECS)
+        patch.setattr(hook, "_SECS_WHEN_INTERRUPTED", PATIENCE_SECS)
         yield
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.queue.processes import own_port
 from tests.queue.waiting import wait_until
-from tests.recovery.emulators import free_port
 from tests.support import REPO
 
 CPUS = 16
@@ -107,7 +107,7 @@ class Slurm:
 
     def start(self):
         home = self.home
-        ports = (free_port(), free_port())
+        ports = (own_port("slurmctld"), own_port("slurmd"))
         config = _CONFIG.format(
             home=home, user=getpass.getuser(), ports=ports, cpus=CPUS, grace=GRACE_SECS
         )

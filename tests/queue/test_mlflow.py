@@ -14,9 +14,10 @@ import fedtrain
 from fedtrain.core.settings import OnChange
 from fedtrain.hooks.trackers.hook import Trackers
 from fedtrain.loop.hook_protocol import HookError
+from tests.queue.processes import has_gone
 from tests.queue.toy_job import PAUSE_AT, ROUNDS
 from tests.queue.tracked import Experiment
-from tests.queue.waiting import has_gone, wait_until
+from tests.queue.waiting import wait_until
 from tests.recovery import toy
 from tests.support import run_cli
 
@@ -131,6 +132,7 @@ def test_a_missing_extra_is_named_before_anything_is_written(
 
 def test_the_finished_cells_of_a_sweep_catch_up(experiment, backend):
     words = ["sweep", "--seeds=0", "--model=linear", "--total_rounds=2"]
+    words.append("--hooks=tests.queue.waiting:Patient")
     run_cli(*words, "--cell=0")
     run_cli(*words, "--trackers=mlflow")
     experiment.assert_matches("runs/sweep/seed=0")

@@ -8,19 +8,18 @@ import subprocess
 import sys
 import urllib.request
 
-import psutil
 import pytest
 
 from fedtrain.hooks.trackers import courier
 from fedtrain.hooks.trackers.hook import Trackers
+from tests.queue.processes import only_descendant, own_port
 from tests.queue.waiting import wait_until
 from tests.recovery import toy
-from tests.recovery.emulators import free_port
 
 
 class Server:
     def __init__(self, store, folder):
-        self.store, self.folder, self.port, self.process = store, folder, free_port(), None
+        self.store, self.folder, self.port, self.process = store, folder, own_port("mlflow"), None
         self.address = f"http://127.0.0.1:{self.port}"
 
     def start(self):
@@ -68,12 +67,12 @@ def server(shared_server, experiment, monkeypatch, caplog):
     return shared_server
 
 
-def train(rounds, before_round):
+def train(rounds, before_round, trackers=None):
     def cohort(round_num):
         before_round.get(round_num, lambda: None)()
         return toy.noise(round_num)
 
-    toy.train("run", rounds, hooks=[Trackers(["mlflow"])], cohort=cohort)
+    toy.train("run", rounds, hooks=[trackers or Trackers(["mlflow"])], cohort=cohort)
     toy.assert_ends_like_an_unbroken_run("run", rounds)
 
 
@@ -102,15 +101,21 @@ def test_an_outage_warns_once_and_is_made_up_in_the_same_job(server, experiment,
 def test_a_frozen_server_holds_nothing_up_and_the_next_job_catches_up(
     server, experiment, caplog, monkeypatch
 ):
+    def wait_for_the_warning():
+        wait_until(lambda: warnings(caplog), "the warning")
+
+    trackers = Trackers(["mlflow"])
     with monkeypatch.context() as patch:
 
         def freeze():
             wait_until(lambda: experiment.has_reached(2), "round 2")
+            # So that the warning is about the next request, which holds round 5 at the most.
+            wait_until(lambda: trackers._couriers[0]._asked_at is None, "the server's answer")
             server.send(signal.SIGSTOP)
             patch.setattr(courier, "_PATIENCE_SECS", 0.5)
 
         try:
-            train(8, {3: freeze, 6: lambda: wait_until(lambda: warnings(caplog), "the warning")})
+            train(8, {3: freeze, 6: wait_for_the_warning}, trackers)
         finally:
             server.send(signal.SIGCONT)
     during, at_the_end = warnings(caplog)
@@ -125,15 +130,14 @@ def test_a_frozen_server_holds_nothing_up_and_the_next_job_catches_up(
 def test_a_trackers_process_that_dies_is_replaced(server, experiment):
     def kill():
         wait_until(lambda: experiment.has_reached(2), "round 2")
-        (worker,) = [p for p in psutil.Process().children() if p.cmdline()[-1:] == ["mlflow"]]
-        worker.kill()
+        only_descendant(lambda process: process.cmdline()[-1:] == ["mlflow"]).kill()
 
     train(5, {3: kill})
     experiment.assert_matches("run")
 
 
 def test_a_run_finishes_with_nobody_listening(experiment, caplog, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hidden@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hidden@127.0.0.1:{own_port('nobody')}")
     train(3, {})
     assert "Connection refused" in warnings(caplog)[-1]
     assert "same command" in warnings(caplog)[-1]

@@ -12,6 +12,7 @@ from tests.support import REPO, read_results
 
 BINARY = (sys.executable, REPO / "experiments" / "own_model.py")
 FLAGS = ("--hidden=24", "--total_rounds=10", "--rounds_per_checkpoint=4")
+HOOKS = "--hooks=tests.queue.pauses:until_terminated,tests.queue.waiting:Patient"
 
 
 def test_preempted_and_killed_it_ends_with_the_same_bits_and_one_mlflow_run(
@@ -23,7 +24,7 @@ def test_preempted_and_killed_it_ends_with_the_same_bits_and_one_mlflow_run(
         wait_until(lambda: experiment.has_reached(round_num - 1), "MLflow")
         return int(os.readlink(mark))
 
-    command = (*BINARY, *FLAGS, "--trackers=mlflow", "--hooks=tests.queue.pauses:until_terminated")
+    command = (*BINARY, *FLAGS, "--trackers=mlflow", HOOKS)
     broken, unbroken = tmp_path / "runs" / "own_model", tmp_path / "runs" / "unbroken"
     job = slurm.submit(tmp_path, *command)
     paused_in(3)
@@ -31,7 +32,9 @@ def test_preempted_and_killed_it_ends_with_the_same_bits_and_one_mlflow_run(
     slurm.preempt()
     subprocess.run([*BINARY, *FLAGS, "--exp_name=unbroken"], check=True)
 
-    os.kill(paused_in(7), signal.SIGKILL)
+    pid = paused_in(7)
+    wait_until((broken / "ckpt_000004").exists, "the save in the background")
+    os.kill(pid, signal.SIGKILL)
     assert slurm.wait_for(job, "FAILED", restarts=1)["ExitCode"] == "137:0"
     assert {3, 4} <= set(toy.sound_rounds(broken))  # So rounds 5 and 6, in MLflow, are replayed.
     slurm.wait_for(slurm.submit(tmp_path, *command), "COMPLETED")

@@ -1,5 +1,6 @@
 """--trackers=wandb offline, read back from the files that `wandb sync` would upload."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -16,8 +17,9 @@ from fedtrain.checkpoint.reading import load_checkpoint
 from fedtrain.core.settings import OnChange
 from fedtrain.hooks.trackers.hook import Trackers
 from fedtrain.loop.hook_protocol import HookError
+from tests.queue.processes import has_gone, only_descendant
 from tests.queue.toy_job import ROUNDS
-from tests.queue.waiting import has_gone, wait_until
+from tests.queue.waiting import wait_until
 from tests.recovery import toy
 
 BLOCK = 32768
@@ -94,7 +96,8 @@ def test_restarts_leave_one_whole_run(ending):
         wait_until(Path("run.paused").exists, "the pause")
         helpers = psutil.Process(job.pid).children(recursive=True)
         for helper in helpers if ending == "terminate" else ():
-            helper.terminate()  # A scheduler signals every process of a job.
+            with contextlib.suppress(psutil.NoSuchProcess):  # It may have ended with its parent.
+                helper.terminate()  # A scheduler signals every process of a job.
         getattr(job, ending)()
         job.stderr.read()
     wait_until(lambda: all(map(has_gone, helpers)), "wandb's processes to leave")
@@ -115,9 +118,7 @@ def test_the_run_is_written_again_if_wandbs_helper_dies(caplog):
     def kill_the_helper(state, metrics, round_num):
         if round_num == 3:
             wait_until(lambda: "Tracked by wandb" in caplog.text, "the first contact")
-            ours = psutil.Process().children(recursive=True)
-            (helper,) = [process for process in ours if process.name() == "wandb-core"]
-            helper.kill()
+            only_descendant(lambda process: process.name() == "wandb-core").kill()
 
     caplog.set_level(logging.INFO, "fedtrain")
     train(5, kill_the_helper)

@@ -5,8 +5,8 @@ import logging
 import time
 from pathlib import Path
 
-from fedtrain.hooks.trackers import courier, hook
-from tests.queue.waiting import PATIENCE_SECS
+from fedtrain.hooks.trackers.hook import Trackers
+from tests.queue.waiting import Patient
 from tests.recovery import toy
 
 PAUSE_AT, ROUNDS = 5, 7
@@ -29,8 +29,7 @@ def main():
         return toy.noise(round_num)
 
     logging.basicConfig(level=logging.INFO)
-    courier._PATIENCE_SECS = hook._SECS_WHEN_INTERRUPTED = PATIENCE_SECS
-    hooks = [hook.Trackers(flags.trackers)]
+    hooks = [Patient(), Trackers(flags.trackers)]
     toy.train(folder, ROUNDS, hooks=hooks, cohort=cohort, rounds_per_checkpoint=3)
 
 

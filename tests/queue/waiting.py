@@ -1,6 +1,6 @@
 import time
 
-import psutil
+from fedtrain.hooks.trackers import courier, hook
 
 PATIENCE_SECS = 240  # Enough for a busy machine.
 
@@ -14,8 +14,11 @@ def wait_until(condition, what):
     return value
 
 
-def has_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+class Patient:
+    """A hook that does nothing, but makes its process wait as long for a tracker as we do."""
+
+    def __init__(self):
+        courier._PATIENCE_SECS = hook._SECS_WHEN_INTERRUPTED = PATIENCE_SECS
+
+    def __call__(self, state, metrics, round_num):
+        pass
