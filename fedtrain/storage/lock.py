@@ -23,6 +23,8 @@ from fedtrain.storage.ownership import OwnFiles
 _LOCK_FILE = ".lock"
 _LEASE = re.compile(r"\.lease-([0-9]+)")
 _GRACE_SECS = 1.0  # For a killed job that the system has not finished taking down.
+_RENEWALS_PER_TERM = 5
+_LOOKS_PER_TERM = 20  # By a newcomer that waits for a lease to run out.
 _ADVICE = "choose another --exp_name"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
@@ -184,7 +186,8 @@ class Lease:
             folder.remove(name)
         self._is_lost = False
         self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, args=(term_secs / 5,), daemon=True)
+        interval_secs = term_secs / _RENEWALS_PER_TERM
+        self._renewer = threading.Thread(target=self._renew, args=(interval_secs,), daemon=True)
         self._renewer.start()
 
     def _wait_out(self, name: str, default_secs: float) -> bool:
@@ -196,7 +199,7 @@ class Lease:
         _logger.info("Waiting up to %g s for the last job's lease on %s.", term_secs, self._folder)
         deadline = time.monotonic() + term_secs
         while time.monotonic() < deadline:
-            time.sleep(term_secs / 20)
+            time.sleep(term_secs / _LOOKS_PER_TERM)
             latest = _read_holder(self._folder, name)
             if latest is None:
                 return False

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from fedtrain.core import retries
+from fedtrain.storage import lock
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +43,14 @@ def run(tmp_path):
 def log(caplog):
     caplog.set_level(logging.INFO, "fedtrain")
     return caplog
+
+
+@pytest.fixture
+def long_lease_secs(monkeypatch):
+    """A term that no stall of the machine outlasts, with renewals that are still seen at once."""
+    monkeypatch.setattr(lock, "_RENEWALS_PER_TERM", 400)
+    monkeypatch.setattr(lock, "_LOOKS_PER_TERM", 1200)
+    return 120
 
 
 @pytest.fixture(autouse=True)

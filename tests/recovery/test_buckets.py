@@ -83,7 +83,7 @@ def test_a_state_that_is_uploaded_in_parts(url, monkeypatch):
     toy.assert_ends_like_an_unbroken_run(url, 1, size=2**19)
 
 
-def test_a_live_lease_refuses_a_second_job(url):
+def test_a_live_lease_refuses_a_second_job(url, long_lease_secs):
     def second_job(state, metrics, round_num):
         if round_num == 1:
             with pytest.raises(RunLockedError, match=f"process {os.getpid()}"):
@@ -93,7 +93,7 @@ def test_a_live_lease_refuses_a_second_job(url):
             assert "running" in run_cli("status", url).stdout
             open_folder(url).remove("ckpt_000009/arrays.safetensors")
 
-    toy.train(url, 2, hooks=[second_job], lease_secs=3, rounds_per_checkpoint=0)
+    toy.train(url, 2, hooks=[second_job], lease_secs=long_lease_secs, rounds_per_checkpoint=0)
     toy.assert_ends_like_an_unbroken_run(url, 2)
 
 
@@ -120,14 +120,14 @@ def test_a_job_that_lost_its_lease_commits_and_deletes_nothing(url):
     assert open_folder(url).read("results.csv") == before
 
 
-def test_one_of_several_jobs_takes_over_a_dead_lease(s3_url):
+def test_one_of_several_jobs_takes_over_a_dead_lease(s3_url, long_lease_secs):
     """S3 only: the GCS emulator ignores the condition of a conditional create."""
     folder = open_folder(s3_url)
     folder.write(".lease-1", json.dumps({"secs": 0.2}).encode())
     with pytest.raises(FileExistsError):
         folder.create(".lease-1", b"{}")
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        attempts = [pool.submit(lock.acquire_lock, folder, 3) for _ in range(3)]
+        attempts = [pool.submit(lock.acquire_lock, folder, long_lease_secs) for _ in range(3)]
     (winner,) = [attempt.result() for attempt in attempts if not attempt.exception()]
     winner.check()
     winner.release()

@@ -71,7 +71,7 @@ def test_a_job_whose_folder_was_given_to_another_saves_nothing_there(parent, run
     toy.assert_ends_like_an_unbroken_run(run, 4)
 
 
-def test_a_file_system_without_locks_gets_a_lease(run, monkeypatch):
+def test_a_file_system_without_locks_gets_a_lease(run, monkeypatch, long_lease_secs):
     def no_locks(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -81,7 +81,7 @@ def test_a_file_system_without_locks_gets_a_lease(run, monkeypatch):
                 toy.train(run, 3)
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    toy.train(run, 3, hooks=[second_job], lease_secs=1)
+    toy.train(run, 3, hooks=[second_job], lease_secs=long_lease_secs)
     toy.assert_ends_like_an_unbroken_run(run, 3)
 
 
