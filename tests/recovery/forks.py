@@ -28,6 +28,9 @@ class Job:
     def send(self, signal_number):
         os.kill(self.pid, signal_number)  # Still our job's: it is not reaped until `wait`.
 
+    def has_ended(self):
+        return self.parent.ask({"peek": self.pid}) == 1
+
     def wait(self):
         """Returns the exit status, or minus the number of the signal that killed the job."""
         self.parent.running.remove(self)
@@ -89,6 +92,9 @@ def _serve():
     for request in map(json.loads, sys.stdin):
         if "wait" in request:
             print(os.waitstatus_to_exitcode(os.waitpid(request["wait"], 0)[1]), flush=True)
+        elif "peek" in request:
+            ended = os.waitid(os.P_PID, request["peek"], os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            print(int(ended is not None), flush=True)
         elif pid := os.fork():
             print(pid, flush=True)
         else:

@@ -51,12 +51,14 @@ def pause(folder, rounds, at, place, gate=None, in_place=False, **options):
 def leave_a_worker_behind(folder, gate):
     def hook(state, metrics, round_num):
         if round_num == 2:
+            ours, theirs = os.pipe()
             if os.fork() == 0:
+                os.write(theirs, b"started")  # By now `fork` has run its handlers.
                 deadline = time.monotonic() + 60
                 while not os.path.exists(gate) and time.monotonic() < deadline:
                     time.sleep(0.01)
                 os._exit(0)
-            time.sleep(0.05)
+            os.read(ours, 1)
             _die()
 
     toy.train(folder, 5, hooks=[hook])

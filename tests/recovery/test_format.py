@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
@@ -76,8 +76,9 @@ nests = st.recursive(
 
 def test_any_nest_round_trips(tmp_path):
     paths = (tmp_path / str(number) for number in itertools.count())
+    untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 
-    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=200, derandomize=True, database=None, **untimed)
     @given(nests)
     def check(state):
         loaded = load(save(next(paths), state))

@@ -46,6 +46,8 @@ def compare(start, tmp_path, seeds, total_rounds, **options):
         found = histories.contents(directory / "runs/run")
         for name in options["free_flags"]:  # The checkpoint has those of the job that saved it.
             found["settings"].pop(name, None)
+        if load_checkpoint(directory / "runs/run").stopped:  # Likewise, since no later job saves.
+            del found["settings"]["total_rounds"]
         return found
 
     unbroken = finish(tmp_path / "unbroken")

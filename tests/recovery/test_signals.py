@@ -48,7 +48,7 @@ def test_work_that_cannot_be_undone_finishes_first(parent, run, tmp_path, place,
 def test_a_second_interrupt_exits_at_once(parent, run):
     job = paused(parent, run, "hook")
     job.wait_for("ckpt_000005")
-    for _ in range(5):  # Signals that come together count as one.
+    while not job.has_ended():  # Signals that come while it is not scheduled count as one.
         job.send(signal.SIGINT)
         time.sleep(0.03)
     assert job.wait() == 130
@@ -155,6 +155,6 @@ def test_a_signal_before_the_loop_is_handled_as_process_1_needs(tmp_path):
     job = start_cli("train", f"--flagfile={pipe}", cwd=tmp_path)
     with open(pipe, "w"):  # It opens once the command is reading its flags.
         job.terminate()
-        job.communicate()
+    job.communicate()  # With the pipe closed: a signal just before a read does not interrupt it.
     assert job.returncode == 143  # Without a handler it would be -15, and process 1 would go on.
     assert os.listdir(tmp_path) == ["flags"]
