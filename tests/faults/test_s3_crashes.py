@@ -1,5 +1,7 @@
 """The crash sweep of tests/recovery/test_crashes.py, on S3. Too slow for `make test`."""
 
+import secrets
+
 import pytest
 
 from tests.recovery import emulators, jobs, sweeps, toy
@@ -9,9 +11,14 @@ WRITES = {"put_object", "delete_object"}
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with emulators.s3() as bucket, WarmParent(tmp_path_factory.mktemp("logs"), "s3fs") as parent:
-        yield bucket, parent
+def parent(tmp_path_factory):
+    with emulators.s3(), WarmParent(tmp_path_factory.mktemp("logs"), "s3fs") as warm:
+        yield warm
+
+
+def in_a_new_bucket(name):
+    """The emulator walks all of a bucket's keys for each listing."""
+    return f"{emulators.new_s3_bucket(secrets.token_hex(8))}/{name}"
 
 
 @pytest.mark.parametrize(
@@ -25,14 +32,12 @@ def s3(tmp_path_factory):
     ],
 )
 def test_a_crash_at_any_request_loses_nothing(
-    s3, prepare, rounds, on_corrupt, expected, format_num, monkeypatch
+    parent, prepare, rounds, on_corrupt, expected, format_num, monkeypatch
 ):
     if format_num == 2:
         toy.use_format_2(monkeypatch.setattr)
-    bucket, parent = s3
-    root = f"{bucket}/{prepare.__name__}-{on_corrupt}-{format_num}"
     crashed = sweeps.sweep(
-        parent, jobs.crash_at_request, root, prepare, rounds, on_corrupt=on_corrupt
+        parent, jobs.crash_at_request, in_a_new_bucket, prepare, rounds, on_corrupt=on_corrupt
     )
     print(f"{len(crashed)} crash points")
     assert set(crashed) == expected

@@ -75,8 +75,15 @@ def s3():
         import s3fs
 
         s3fs.S3FileSystem.clear_instance_cache()  # One may remember an earlier emulator's port.
-        s3fs.S3FileSystem().mkdir(BUCKET)
-        yield f"s3://{BUCKET}"
+        yield new_s3_bucket(BUCKET)
+
+
+def new_s3_bucket(name):
+    """Returns its URL. Only for use inside `s3`."""
+    import s3fs
+
+    s3fs.S3FileSystem().mkdir(name)
+    return f"s3://{name}"
 
 
 @contextlib.contextmanager

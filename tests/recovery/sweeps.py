@@ -43,13 +43,13 @@ def rounds_saved_by(job):
     return [int(digits) for digits in re.findall(r"^Saved .*ckpt_(\d{6})$", job.log, re.M)]
 
 
-def sweep(parent, crash, root, prepare, rounds, **options):
-    """Returns the operations that were crashed at."""
+def sweep(parent, crash, new_folder, prepare, rounds, **options):
+    """Returns the operations that were crashed at. `new_folder` makes a name into a location."""
     options["keep_checkpoints"] = KEEP
-    crashed = []
+    saved = prepare(original := new_folder("original"))
+    files, crashed = toy.files_in(original), []
     for number in itertools.count():
-        folder = f"{root}/{number}"
-        saved = prepare(folder)
+        toy.write_files(folder := new_folder(str(number)), files)
         job = parent.start(crash, folder, rounds, number, **options)
         if (status := job.wait()) == 0:
             return crashed

@@ -33,16 +33,6 @@ def s3_url(buckets, request):
     return f"{buckets['s3']}/{request.node.originalname}"
 
 
-def copy(source, target):
-    """As `aws s3 sync` would: files only, with new times."""
-    source, target = open_folder(source), open_folder(target)
-    for name, entry in source.list().items():
-        if entry.kind == "folder":
-            copy(source.location(name), target.location(name))
-        else:
-            target.write(name, source.read(name))
-
-
 def test_resume_fallback_retention_and_commands(url, tmp_path, monkeypatch, both_formats_slowly):
     monkeypatch.chdir(tmp_path)
     toy.train(url, 3, keep_checkpoints=2)
@@ -63,7 +53,7 @@ def test_a_run_copied_to_a_bucket_and_back_resumes(url, tmp_path, both_formats_s
     def copy_while_locked(source, target, at):
         def hook(state, metrics, round_num):
             if round_num == at:
-                copy(source, target)
+                toy.write_files(target, toy.files_in(source))  # As `aws s3 sync` would.
 
         return {"hooks": [hook], "rounds_per_checkpoint": 0}
 

@@ -27,7 +27,7 @@ def test_a_crash_at_any_file_operation_loses_nothing(
     parent, run, prepare, rounds, on_corrupt, both_formats_slowly
 ):
     crashed = sweeps.sweep(
-        parent, jobs.crash_at_operation, run, prepare, rounds, on_corrupt=on_corrupt
+        parent, jobs.crash_at_operation, run.joinpath, prepare, rounds, on_corrupt=on_corrupt
     )
     print(f"{len(crashed)} crash points")
     assert set(crashed) >= {"open", "write", "fsync", "rename", "mkdir", "unlink"}
@@ -42,7 +42,7 @@ def test_a_crash_while_recovering_from_a_damaged_shared_file_loses_nothing(
 ):
     toy.use_format_2(monkeypatch.setattr)
     assert "link" in sweeps.sweep(
-        parent, jobs.crash_at_operation, run, sweeps.start_over_shared_damage, 4
+        parent, jobs.crash_at_operation, run.joinpath, sweeps.start_over_shared_damage, 4
     )
 
 

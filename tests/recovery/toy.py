@@ -139,6 +139,24 @@ def entries(folder):
     return sorted(open_folder(folder).list())
 
 
+def files_in(folder):
+    """Returns the content of each file under a folder, on a disk or in a bucket."""
+    folder, found = open_folder(folder), {}
+    for name, entry in folder.list().items():
+        if entry.kind == "folder":
+            below = files_in(folder.location(name))
+            found |= {f"{name}/{inner}": content for inner, content in below.items()}
+        else:
+            found[name] = folder.read(name)
+    return found
+
+
+def write_files(folder, files):
+    folder = open_folder(folder)
+    for name, content in files.items():
+        folder.write(name, content)
+
+
 def damage(folder, round_num, file="arrays.safetensors"):
     """Flips one bit near the end of a checkpoint's file."""
     folder, name = open_folder(folder), f"ckpt_{round_num:06d}/{file}"
