@@ -10,6 +10,7 @@ from fedtrain.checkpoint import format
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import ForeignCheckpointError
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
+from fedtrain.checkpoint.snapshot import Snapshot
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.compat import saved_models, templates
 from fedtrain.core.errors import UsageError
@@ -65,7 +66,7 @@ def save(obj: Any, export_dir: Path, prefix: str | None = None) -> None:
     """
     if prefix is not None and get_serial_number(export_dir, prefix) < 0:
         raise UsageError(f"{export_dir} must be named {prefix} and a number, as in {prefix}25.")
-    format.Snapshot.take(Checkpoint(obj)).write(*split_location(export_dir))
+    Snapshot.take(Checkpoint(obj)).write(*split_location(export_dir))
 
 
 def load(export_dir: Path, obj_template: Any) -> Any:

@@ -15,6 +15,7 @@ from fedtrain.checkpoint.checkpointer import Checkpointer
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, ForeignCheckpointError
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX, CheckpointSettings
+from fedtrain.checkpoint.snapshot import Snapshot
 from fedtrain.checkpoint.store import CheckpointStore, round_in_name
 from fedtrain.checkpoint_utils import Path
 from fedtrain.compat import saved_models, templates
@@ -184,7 +185,7 @@ def write_checkpoint(
         initial_layout=templates.fixed_layout(server_state),
     )
     if checkpoint_dir is not None:
-        snapshot = format.Snapshot.take(checkpoint, CHECKPOINT_PREFIX)
+        snapshot = Snapshot.take(checkpoint, CHECKPOINT_PREFIX)
         with _locked(checkpoint_dir) as checkpointer:
             _write_or_renew(checkpointer.store, snapshot, checkpoint)
             checkpointer.store.prune(_SETTINGS.keep_checkpoints, checkpoint.round_num)
@@ -257,7 +258,7 @@ def _checked_round(round_num: Any) -> int:
     raise UsageError(f"write_checkpoint's last argument is the round, from 0 up; found {found}.")
 
 
-def _write_or_renew(store: CheckpointStore, snapshot: format.Snapshot, new: Checkpoint) -> None:
+def _write_or_renew(store: CheckpointStore, snapshot: Snapshot, new: Checkpoint) -> None:
     try:
         store.write(snapshot)
         return

@@ -136,9 +136,8 @@ def _refitted(state: ServerState, saved: Checkpoint, fresh: Checkpoint) -> Serve
         if nest.layout_differences(_under(part, then), _under(part, now))
     }
     if isinstance(state.algorithm_state, dict) and isinstance(parts.get("algorithm_state"), dict):
-        parts["algorithm_state"] = (
-            state.algorithm_state | parts["algorithm_state"]
-        )  # The clock stays.
+        # What a fresh state lacks, such as the simulated clock, stays.
+        parts["algorithm_state"] = state.algorithm_state | parts["algorithm_state"]
     if parts:
         _logger.warning("The new settings need other optimizer slots, so those start afresh.")
     return dataclasses.replace(state, **parts)

@@ -15,7 +15,6 @@ from fedtrain.checkpoint.errors import (
 )
 from fedtrain.checkpoint.history import HISTORY, History
 from fedtrain.checkpoint.loading import EVERYTHING, Needs
-from fedtrain.checkpoint.snapshot import Snapshot as Snapshot
 from fedtrain.core import ties
 from fedtrain.core.retries import with_retries
 from fedtrain.storage.folder import Entry, RunFolder

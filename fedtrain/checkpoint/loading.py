@@ -108,29 +108,31 @@ class Files:
     def read(self) -> tuple[codec.Arrays, bytes]:
         """Returns the arrays' bytes with the clients' states, and the history."""
         arrays = codec.Arrays(skips=self._needs.arrays != EVERYTHING.arrays)
-        self._attempt(lambda: arrays.update(self._arrays(ARRAYS, None)))
+        self._attempt(self._add_arrays, arrays, ARRAYS, None)
         history = bytes(self._whole(HISTORY))
         for file, keys in self._shared.items():
-            self._attempt(
-                functools.partial(lambda *of: arrays.update(self._arrays(*of)), file, keys)
-            )
+            self._attempt(self._add_arrays, arrays, file, keys)
         for path, files in self._by_client.items():
             found: dict[str, Record] = {}
             for file in files:
-                self._attempt(functools.partial(self._add_clients, path, file, found))
-            self._attempt(functools.partial(self._add_mapping, arrays, path, found))
+                self._attempt(self._add_clients, path, file, found)
+            self._attempt(self._add_mapping, arrays, path, found)
         if self._failure:
             raise manifest.undecodable(self._path, self._failure) from self._failure
         return arrays, history
 
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _attempt(self, step: Callable[..., None], *arguments: Any) -> None:
         """What cannot be decoded is reported only once no file has proved damaged."""
         try:
-            step()
+            step(*arguments)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             self._failure = self._failure or error
 
+    def _add_arrays(self, arrays: codec.Arrays, file: str, keys: dict[str, str] | None) -> None:
+        arrays.update(self._arrays(file, keys))
+
     def _arrays(self, file: str, keys: dict[str, str] | None) -> dict[str, np.ndarray]:
+        """`keys` has each array's key in a shared file. Without it, the keys are the names."""
         if self._needs.arrays == EVERYTHING.arrays:
             found = array_file.unpack(self._whole(file))
             return found if keys is None else {name: found[key] for name, key in keys.items()}

@@ -83,7 +83,7 @@ class Shelf:
             if isinstance(states, ClientStates):
                 for cell in states.recent.values():
                     self._waiting.append(weakref.ref(cell))
-                    self._waiting_bytes += size_of(cell.held, on_devices=False)
+                    self._waiting_bytes += _size_of(cell.held, on_devices=False)
                 states.recent = {}
         if at_once or self._waiting_bytes > _WAITING_BYTES:
             waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
@@ -156,10 +156,10 @@ class _Extent:
         self.free.append(self.start)
 
 
-def size_of(value: Any, on_devices: bool = True) -> int:
+def _size_of(value: Any, on_devices: bool = True) -> int:
     """Returns roughly the bytes that a nest takes."""
     if (items := nest.children(value)) is not None:
-        return sum(size_of(item, on_devices) for item in items.values())
+        return sum(_size_of(item, on_devices) for item in items.values())
     if isinstance(value, str | bytes):
         return _BYTES_PER_LEAF + len(value)
     is_counted = on_devices or not is_on_device(value)
@@ -170,7 +170,7 @@ def _is_large(states: Any) -> bool:
     """Whether states are worth keeping on the disk, estimated from the newest client's size."""
     if type(states) is not dict or not states:
         return False
-    size = len(states) * size_of(next(reversed(states.values())))
+    size = len(states) * _size_of(next(reversed(states.values())))
     return size >= WORTH_SHARING_BYTES and all(type(client_id) is str for client_id in states)
 
 

@@ -22,7 +22,7 @@ from fedtrain.core.state import ServerState
 from fedtrain.storage.folder import Content, RunFolder
 
 _FROZEN = "state/model/non_trainable/"
-_MADE_ANEW = "state/model/trainable/"  # By each round, which leaves the old arrays as they are.
+_TRAINABLE = "state/model/trainable/"  # Each round makes new arrays, so a save need not copy them.
 _SMALLEST_SHARED = 256
 _SMALLEST_UNCOPIED = 16 * 2**10  # Moving statistics are smaller, as a rule.
 
@@ -56,7 +56,7 @@ class Snapshot:
     history: Sequence[Content]
     sharing: Sharing | None = None
     frozen: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Read-only views of those.
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)  # Views of frozen arrays.
     by_client: dict[str, ClientStates] = dataclasses.field(default_factory=dict)
     uncopied: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -96,7 +96,7 @@ class Snapshot:
             uncopied = {
                 name: array
                 for name, array in encoder.arrays.items()
-                if name.startswith(_MADE_ANEW) and array.nbytes >= LARGE_BYTES
+                if name.startswith(_TRAINABLE) and array.nbytes >= LARGE_BYTES
             }
         if sharing and sharing.changeable(state) is not None:
             for states in by_client.values():

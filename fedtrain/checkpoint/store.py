@@ -11,10 +11,11 @@ from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.errors import CorruptCheckpointError, IncompatibleCheckpointError
 from fedtrain.checkpoint.loading import EVERYTHING, Needs
 from fedtrain.checkpoint.settings import DEFAULT_PREFIX
+from fedtrain.checkpoint.snapshot import Snapshot
 from fedtrain.core.retries import with_retries
 from fedtrain.storage.folder import Entry, RunFolder
 
-_ALWAYS_LISTED = 12
+_ALWAYS_LISTED = 12  # With up to this many checkpoints, every save lists the folder.
 _logger = logging.getLogger(__name__)
 
 
@@ -57,7 +58,7 @@ class CheckpointStore:
         names = [name for number, name in self.names() if number == round_num]
         return any(parts.is_name(file) for name in names for file in self.folder.list(name))
 
-    def write(self, snapshot: format.Snapshot) -> None:
+    def write(self, snapshot: Snapshot) -> None:
         round_num = snapshot.members["round"]
         name = f"{self.prefix}{round_num:06d}"
         snapshot.write(self.folder, name, self._guard, self._last_names)
@@ -72,7 +73,7 @@ class CheckpointStore:
         is_known = self._saves_until_listing > 0 and known[1:] and known[-1][1] == self._written
         return known if is_known and self.folder.entry(self._written) else self.names()
 
-    def renew(self, snapshot: format.Snapshot) -> None:
+    def renew(self, snapshot: Snapshot) -> None:
         """Saves a round in the place of its sound checkpoint.
 
         The old one must go before the new can take its name. Meanwhile a stand-in, named with one

@@ -60,7 +60,7 @@ class LastFinishedRound:
         self._latest = start
         self._digest: codec.Fingerprint | None = self._digest_of(start)
         self._is_whole = False  # Whether no hook has run since `_latest`, and it needs saving.
-        self._has_trained = False  # Likewise, whether `next` has begun.
+        self._has_trained = False  # Whether `next` has begun since `_latest`.
         self._copy: Checkpoint | None = None
         self._copy_digest: codec.Fingerprint | None = None  # Unless its state is a copy too.
         self._is_first_round = True

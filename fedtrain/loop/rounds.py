@@ -163,14 +163,14 @@ class _Job:
         results = kept.results_so_far(at_any_cost=metrics.round_num == self.latest.total_rounds)
         return last_evaluation.before_hooks(self.latest, metrics, results)
 
-    def _train(self, last_finished: LastFinishedRound, origin: float) -> tuple[Any, RoundMetrics]:
+    def _train(self, kept: LastFinishedRound, origin: float) -> tuple[Any, RoundMetrics]:
         metrics = RoundMetrics(self.latest.round_num + 1)
         started = time.monotonic()
         with self.preemption.interruptible():
             client_data = self.client_datasets_fn(metrics.round_num)
         prepared = time.monotonic()
-        with self.preemption.interruptible(last_finished.can_interrupt_training):
-            last_finished.before_training()
+        with self.preemption.interruptible(kept.can_interrupt_training):
+            kept.before_training()
             state, train_metrics = _split(self.process.next(self.latest.state, client_data))
         state = self.saver.shelve(state)
         trained = time.monotonic()

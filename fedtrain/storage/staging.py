@@ -24,9 +24,8 @@ _JOURNAL = "journal.json"
 _ABANDONED_AFTER_SECS = 24 * 3600  # For another machine's, whose processes we cannot see.
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
-Contents = Mapping[
-    str, bytes | Path | None
-]  # By name: the bytes, a file of them, or None to delete.
+# By name: the bytes, a file of them, or None to delete.
+Contents = Mapping[str, bytes | Path | None]
 
 
 @contextlib.contextmanager

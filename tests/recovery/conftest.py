@@ -14,23 +14,24 @@ def parent(tmp_path_factory):
         yield warm
 
 
+def _use_format(number, monkeypatch):
+    from tests.recovery import toy
+
+    if number == 2:
+        toy.use_format_2(monkeypatch.setattr)
+    return number
+
+
 @pytest.fixture(params=[1, 2], ids="format {}".format)
 def both_formats(request, monkeypatch):
     """The format that the toy's runs are saved in."""
-    from tests.recovery import toy
-
-    if request.param == 2:
-        toy.use_format_2(monkeypatch.setattr)
-    return request.param
+    return _use_format(request.param, monkeypatch)
 
 
 @pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="format {}".format)
 def both_formats_slowly(request, monkeypatch):
-    from tests.recovery import toy
-
-    if request.param == 2:
-        toy.use_format_2(monkeypatch.setattr)
-    return request.param
+    """Like `both_formats`, with format 2 left to `make test-slow`."""
+    return _use_format(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedtrain.checkpoint import format
 from fedtrain.checkpoint.contents import Checkpoint
+from fedtrain.checkpoint.snapshot import Snapshot
 from fedtrain.storage.folder import split_location
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -26,7 +27,7 @@ class Wrapper:
 
 
 def save(path, state):
-    format.Snapshot.take(Checkpoint(state)).write(*split_location(path))
+    Snapshot.take(Checkpoint(state)).write(*split_location(path))
     return path
 
 

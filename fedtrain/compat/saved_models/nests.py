@@ -40,11 +40,11 @@ def read_stored(location: Location) -> "Stored":
     if folder.is_local:
         return read_values(Path(str(folder)), str(folder))
     with scratch_folder() as scratch:
-        (Path(scratch) / "variables").mkdir()
+        (scratch / "variables").mkdir()
         files = [f"variables/{n}" for n, e in folder.list("variables").items() if e.kind == "file"]
         for name in (_GRAPH, *files):
-            (Path(scratch) / name).write_bytes(folder.read(name))
-        return read_values(Path(scratch), str(folder))
+            (scratch / name).write_bytes(folder.read(name))
+        return read_values(scratch, str(folder))
 
 
 def fill(

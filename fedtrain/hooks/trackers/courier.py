@@ -39,7 +39,7 @@ class Courier:
         self._owes_good_news = False
         self._failures = 0  # In a row.
         self._problem = "it took too long"
-        self._place: str | None = None
+        self._has_connected = False
         self._is_delivered = self._is_abandoned = False
         self._thread = threading.Thread(target=self._work, name=library, daemon=True)
         self._thread.start()
@@ -110,9 +110,9 @@ class Courier:
             settings={name: _plain(value) for name, value in run.settings.items()},
             is_training=not self._ending.is_set(),
         )
-        if self._place is None:
+        if not self._has_connected:
             _log.info("Tracked by %s: %s", self._library, place)
-        self._place = place
+        self._has_connected = True
         last_round = self._send(run.rows, after=-1)
         if self._owes_good_news:
             _log.info("The tracker %s has caught up.", self._library)
