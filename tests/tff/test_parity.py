@@ -1,28 +1,15 @@
 """From the same weights and batches, our arithmetic is that of live TFF."""
 
-import os
-import subprocess
-
 import numpy as np
 import pytest
 
 from fedtrain.assembly.process import method_of_keywords
 from fedtrain.compat.tff.process import build_tff_process
 from fedtrain.data.conversion import as_client
-from tests.support import REPO
 from tests.tff import parity
 from tests.tff.programs import tff_model
 
 TOLERANCE = 1e-5
-
-
-@pytest.fixture(scope="module")
-def local_engine(tmp_path_factory):
-    """Each case's history from the local engine, which runs in the default environment."""
-    python = REPO / os.environ.get("FEDTRAIN_DEFAULT_PYTHON", ".venv/bin/python")
-    saved = tmp_path_factory.mktemp("parity") / "local.npz"
-    subprocess.run([python, "-m", "tests.tff.parity", saved], cwd=REPO, check=True)
-    return dict(np.load(saved))
 
 
 def pure_tff_process(tff, name):
