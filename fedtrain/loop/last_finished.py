@@ -11,7 +11,7 @@ import numpy as np
 from fedtrain.checkpoint import codec
 from fedtrain.checkpoint.contents import Checkpoint
 from fedtrain.checkpoint.snapshot import Changeable
-from fedtrain.core import nest, ties
+from fedtrain.core import garbage, nest, ties
 
 # Copies may use this much processor time, and digests as much again: a sum to start with, then a
 # little for each round and a share of the run's time. What outgrows it is done every few rounds.
@@ -35,9 +35,10 @@ class _Allowance:
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
-        started = time.thread_time()
-        yield
-        self._secs -= time.thread_time() - started
+        with garbage.not_collected():  # One full collection could use up the whole budget.
+            started = time.thread_time()
+            yield
+            self._secs -= time.thread_time() - started
 
 
 class LastFinishedRound:
@@ -59,7 +60,7 @@ class LastFinishedRound:
         self._latest = start
         self._digest: codec.Fingerprint | None = self._digest_of(start)
         self._is_whole = False  # Whether no hook has run since `_latest`, and it needs saving.
-        self._has_trained = False  # Likewise, whether `next` has begun.
+        self._has_trained = False  # Whether `next` has begun since `_latest`.
         self._copy: Checkpoint | None = None
         self._copy_digest: codec.Fingerprint | None = None  # Unless its state is a copy too.
         self._is_first_round = True

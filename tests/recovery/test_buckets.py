@@ -33,16 +33,6 @@ def s3_url(buckets, request):
     return f"{buckets['s3']}/{request.node.originalname}"
 
 
-def copy(source, target):
-    """As `aws s3 sync` would: files only, with new times."""
-    source, target = open_folder(source), open_folder(target)
-    for name, entry in source.list().items():
-        if entry.kind == "folder":
-            copy(source.location(name), target.location(name))
-        else:
-            target.write(name, source.read(name))
-
-
 def test_resume_fallback_retention_and_commands(url, tmp_path, monkeypatch, both_formats_slowly):
     monkeypatch.chdir(tmp_path)
     toy.train(url, 3, keep_checkpoints=2)
@@ -63,7 +53,7 @@ def test_a_run_copied_to_a_bucket_and_back_resumes(url, tmp_path, both_formats_s
     def copy_while_locked(source, target, at):
         def hook(state, metrics, round_num):
             if round_num == at:
-                copy(source, target)
+                toy.write_files(target, toy.files_in(source))  # As `aws s3 sync` would.
 
         return {"hooks": [hook], "rounds_per_checkpoint": 0}
 
@@ -83,7 +73,7 @@ def test_a_state_that_is_uploaded_in_parts(url, monkeypatch):
     toy.assert_ends_like_an_unbroken_run(url, 1, size=2**19)
 
 
-def test_a_live_lease_refuses_a_second_job(url):
+def test_a_live_lease_refuses_a_second_job(url, long_lease_secs):
     def second_job(state, metrics, round_num):
         if round_num == 1:
             with pytest.raises(RunLockedError, match=f"process {os.getpid()}"):
@@ -93,7 +83,7 @@ def test_a_live_lease_refuses_a_second_job(url):
             assert "running" in run_cli("status", url).stdout
             open_folder(url).remove("ckpt_000009/arrays.safetensors")
 
-    toy.train(url, 2, hooks=[second_job], lease_secs=3, rounds_per_checkpoint=0)
+    toy.train(url, 2, hooks=[second_job], lease_secs=long_lease_secs, rounds_per_checkpoint=0)
     toy.assert_ends_like_an_unbroken_run(url, 2)
 
 
@@ -120,14 +110,14 @@ def test_a_job_that_lost_its_lease_commits_and_deletes_nothing(url):
     assert open_folder(url).read("results.csv") == before
 
 
-def test_one_of_several_jobs_takes_over_a_dead_lease(s3_url):
+def test_one_of_several_jobs_takes_over_a_dead_lease(s3_url, long_lease_secs):
     """S3 only: the GCS emulator ignores the condition of a conditional create."""
     folder = open_folder(s3_url)
     folder.write(".lease-1", json.dumps({"secs": 0.2}).encode())
     with pytest.raises(FileExistsError):
         folder.create(".lease-1", b"{}")
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        attempts = [pool.submit(lock.acquire_lock, folder, 3) for _ in range(3)]
+        attempts = [pool.submit(lock.acquire_lock, folder, long_lease_secs) for _ in range(3)]
     (winner,) = [attempt.result() for attempt in attempts if not attempt.exception()]
     winner.check()
     winner.release()
