@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fedtrain.core.errors import FedtrainError, StorageError, UsageError
+from fedtrain.storage.local_folder import force_to_disk
 
 _MARK = "fedtrain-scratch"  # A file that holds the name of the machine at work there.
 _ABANDONED_AFTER_SECS = 3600
@@ -89,7 +90,9 @@ def _build(folder: Path, write: Callable[[Path], None]) -> None:
         content = scratch / folder.name
         content.mkdir()
         write(content)
-        _flush(content)
+        # Otherwise a power cut could leave a finished folder of empty files.
+        for path in (*content.rglob("*"), content):
+            force_to_disk(path)
         (scratch / _MARK).stat()  # It is gone if another job has begun to clear this folder.
         content.rename(folder)
     finally:
@@ -116,16 +119,3 @@ def _is_abandoned(scratch: Path, is_locked: bool) -> bool:
         return True
     last_write = max(path.stat().st_mtime for path in scratch.rglob("*"))
     return time.time() - last_write > _ABANDONED_AFTER_SECS
-
-
-def _flush(folder: Path) -> None:
-    """Forces the files to disk, or a power cut could leave a finished folder of empty files."""
-    for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # It has no fsync.
-                raise
-        finally:
-            os.close(descriptor)

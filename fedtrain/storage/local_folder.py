@@ -102,16 +102,16 @@ class LocalFolder(RunFolder):
                 else:
                     write_durably(os.path.join(temporary, file), *content)
             write_durably(os.path.join(temporary, seal[0]), sealed())
-            _sync(temporary)
+            force_to_disk(temporary)
             guard()
-        _sync(self.path())
+        force_to_disk(self.path())
 
     def _share(self, name: str, path: str) -> None:
         try:
             os.link(self.path(name), path)
         except OSError:  # No hard links here, too many, or the file is another user's.
             shutil.copyfile(self.path(name), path)
-            _sync(path)
+            force_to_disk(path)
 
     def discard(self, name: str, seal_name: str) -> None:
         new_name = _DISCARDED + secrets.token_hex(8)
@@ -163,7 +163,7 @@ def make_folders(path: str) -> list[str]:
         path = os.path.dirname(path)
     for folder in reversed(missing):
         os.makedirs(folder, exist_ok=True)
-        _sync(os.path.dirname(folder))
+        force_to_disk(os.path.dirname(folder))
     return missing
 
 
@@ -184,12 +184,13 @@ def write_durably(path: str, *parts: Content) -> None:
         os.close(descriptor)
 
 
-def _sync(path: str) -> None:
+def force_to_disk(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
+        # Some mounts cannot sync a folder, or anything at all.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise
     finally:
         os.close(descriptor)
