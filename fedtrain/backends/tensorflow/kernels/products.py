@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from fedtrain.backends.tensorflow.internals import barrier, is_in_xla
 
-_WIDE = 768  # A right side of this many columns repays transposing the left in memory.
+_WIDE = 512  # A right side of this many columns repays transposing the left in memory.
 
 
 def over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
