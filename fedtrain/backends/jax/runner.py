@@ -9,9 +9,7 @@ import jax
 import numpy as np
 
 from fedtrain.algorithms.work import ClientWork
-from fedtrain.backends.jax.block import (
-    Shared,
-)
+from fedtrain.backends.jax.block import Shared
 from fedtrain.backends.jax.programs import Programs, in_order
 from fedtrain.backends.steps import ServerMessage
 from fedtrain.core.identity import identity_of
