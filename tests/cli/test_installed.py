@@ -48,9 +48,8 @@ def git_url(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("package", "backend"), [(git_url, "tensorflow"), (wheel, "jax")])
-def test_an_installed_copy_trains_the_digits(package, backend, source, tmp_path):
-    """Both ways install the same files, so each need train on one backend only."""
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_an_installed_copy_trains_the_digits_on_each_backend(package, source, tmp_path):
     # The new environment borrows this one's libraries, but not its link to the checkout.
     venv.create(home := tmp_path / "environment", symlinks=True)
     (libraries,) = home.glob("lib/python*/site-packages")
@@ -62,10 +61,11 @@ def test_an_installed_copy_trains_the_digits(package, backend, source, tmp_path)
     found = run(python, "-c", "import fedtrain; print(fedtrain.__file__)", cwd=tmp_path)
     assert Path(found.strip()).parent == libraries / "fedtrain"
     assert files_in(libraries / "fedtrain") == files_in(REPO / "fedtrain")
-    flags = [] if backend == "tensorflow" else [f"--backend={backend}"]
-    run(home / "bin" / "fedtrain", "train", *flags, cwd=tmp_path)
-    assert fedtrain.load(tmp_path / "runs" / "digits").settings["backend"] == backend
-    assert float(read_results(tmp_path / "runs" / "digits")[-1]["eval/accuracy"]) >= 0.93
+    for backend, flags in (("tensorflow", []), ("jax", ["--backend=jax"])):
+        (folder := tmp_path / backend).mkdir()
+        run(home / "bin" / "fedtrain", "train", *flags, cwd=folder)
+        assert fedtrain.load(folder / "runs" / "digits").settings["backend"] == backend
+        assert float(read_results(folder / "runs" / "digits")[-1]["eval/accuracy"]) >= 0.93
 
 
 def files_in(folder):
