@@ -151,9 +151,9 @@ class Sitting:
         """Two workers, with an evaluation and a checkpoint in each round."""
         flags = {
             "model": f"{Path(__file__).with_name('keras_models.py')}:large",
-            **{"clients_per_round": 4, "max_elements_per_client": 50, "workers": 2},
+            **{"num_clients": 48, "clients_per_round": 26, "max_elements_per_client": 20},
             **{"total_rounds": 2, "rounds_per_eval": 1, "rounds_per_checkpoint": 1},
-            "client_learning_rate": 0.01,
+            **{"client_learning_rate": 0.01, "workers": 2},
         }
         watch = functools.partial(run_watched, sample_every_secs=0)
         small, large = (

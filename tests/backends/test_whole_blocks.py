@@ -62,7 +62,7 @@ def ways(backend, monkeypatch):
         (6, 24, False, "_train_small_clients"),
         pytest.param(130, 40, False, "_train_on_one_kernel", marks=pytest.mark.slow),
         pytest.param(6, 4, False, "_train_block", marks=pytest.mark.slow),
-        pytest.param(6, 4, True, "_train_one_client", marks=pytest.mark.slow),
+        pytest.param(6, 24, True, "_train_one_client", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("clips", [pytest.param(False, marks=pytest.mark.slow), True])

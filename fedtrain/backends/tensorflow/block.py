@@ -26,7 +26,7 @@ _STEPS_PER_CALL = (2, 8, 64)
 _STEPS_PER_CALL_IF_SLOW_TO_COMPILE = (16,)
 # A block of several small clients is trained in one call, likewise.
 _FEWEST_SMALL_CLIENTS, _STEPS_OF_SMALL_CLIENTS = 4, (2, 4, 8, 16)
-_HUGE_BYTES = 64 << 20  # Of the weights. Then memory counts for more than a second trace does.
+_HUGE_BYTES = 64 << 20  # Of the weights. Then copies of them count for more than calls do.
 
 
 class BlockTotals(NamedTuple):
@@ -71,7 +71,7 @@ class BlockFunction:
         lengths = _STEPS_PER_CALL_IF_SLOW_TO_COMPILE if is_slow else _STEPS_PER_CALL
         longest = 1 << (max(self._spare_batches, 1).bit_length() - 1)
         self._lengths = tuple(sorted({min(length, longest) for length in lengths}))
-        self._is_huge = 4 * weight_layers.count_parameters(steps.model.trainable) >= _HUGE_BYTES
+        self._is_huge = is_huge(model)
         self._is_dense = math.isfinite(weight_layers.products_an_example(model))
         self._small_lengths = [
             length
@@ -258,6 +258,10 @@ class BlockFunction:
         return tf.nest.map_structure(
             lambda array, like: tf.reshape(array, [-1, *like.shape[1:]]), examples, self._examples
         )
+
+
+def is_huge(model: Any) -> bool:
+    return 4 * weight_layers.count_parameters(model.trainable_weights) >= _HUGE_BYTES
 
 
 def _next_of(number: tf.Tensor, choices: Sequence[int]) -> tf.Tensor:

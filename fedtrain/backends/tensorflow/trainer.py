@@ -13,12 +13,12 @@ from fedtrain.algorithms.norms import checked_norm
 from fedtrain.algorithms.results import ClientResults
 from fedtrain.algorithms.work import ClientWork
 from fedtrain.backends.batching import ClientBatches
-from fedtrain.backends.blocks import blocks_by_examples
+from fedtrain.backends.blocks import blocks_by_examples, blocks_of_width
 from fedtrain.backends.contribution import Contribution, Unsummed, results_of
 from fedtrain.backends.passes import Start, TrainingTotals, TrainOptions
 from fedtrain.backends.steps import LocalSteps, ServerMessage
 from fedtrain.backends.tensorflow import internals, kernels
-from fedtrain.backends.tensorflow.block import BlockFunction
+from fedtrain.backends.tensorflow.block import BlockFunction, is_huge
 from fedtrain.backends.tensorflow.kernels.first_dense import FirstDenseBlockFunction
 from fedtrain.backends.tensorflow.model import TensorFlowModel
 from fedtrain.backends.trainer import ClientSetup, LoadedBlock, Trainer
@@ -42,6 +42,8 @@ class TensorFlowTrainer(Trainer):
         return weights_of(self._keras_model, shares_frozen=True)
 
     def split(self, cohort: Sequence[Client]) -> list[list[Client]]:
+        if is_huge(self._keras_model):  # A block's running sum is one more copy for each worker.
+            return blocks_of_width(cohort, 1)
         return blocks_by_examples(cohort, self._products)
 
     def run_pass(
