@@ -77,27 +77,36 @@ def _usual_head(model: Any, task: Task) -> _Head:
     if not is_dense or len(last[1].shape) != 1:
         raise _unusual_head()
     kernel, bias = last
-    if task.kind == "next_token":
-        return _Head(kernel, bias, "softmax", rank=3, ignored_class=0)
-    activation = "softmax" if task.kind == "classification" and bias.shape[0] > 1 else "sigmoid"
+    is_one_of_many = task.kind in ("classification", "next_token") and bias.shape[0] > 1
+    activation = "softmax" if is_one_of_many else "sigmoid"
     activation = "linear" if task.kind == "regression" else activation
+    kernel.assign(np.zeros(kernel.shape))
+    bias.assign(np.ones(bias.shape))
+    if _is_close(_constant_of(model, task), 1 / (1 + np.exp(-1))):  # Any head may end in a sigmoid.
+        activation = "sigmoid"
+    if task.kind == "next_token":
+        return _Head(kernel, bias, activation, rank=3, ignored_class=0)
     return _Head(kernel, bias, activation, rank=2, ignored_class=None)
 
 
 def _check_gives_one_of(answers: Sequence[np.ndarray], model: Any, task: Task) -> None:
     """Another activation, or a layer after the last weights, would give some other constant."""
+    values, width = _constant_of(model, task), len(answers[0])
+    if values.size % width or not any(_is_close(values.reshape(-1, width), a) for a in answers):
+        raise _unusual_head()
+
+
+def _constant_of(model: Any, task: Task) -> np.ndarray:
     import keras
 
     from fedtrain.models.checks import probe_batch
 
     outputs = keras_internals.call(model, probe_batch(task)[0], training=False)
-    values = np.asarray(keras.ops.cast(keras.tree.flatten(outputs)[0], "float32"))
-    width = len(answers[0])
-    if values.size % width or not any(
-        np.allclose(values.reshape(-1, width), answer, 0.02, 1e-3)  # Loose enough for bfloat16.
-        for answer in answers
-    ):
-        raise _unusual_head()
+    return np.asarray(keras.ops.cast(keras.tree.flatten(outputs)[0], "float32"))
+
+
+def _is_close(values: np.ndarray, expected: Any) -> bool:
+    return np.allclose(values, expected, rtol=0.02, atol=1e-3)  # Loose enough for bfloat16.
 
 
 def _unusual_head() -> UsageError:

@@ -41,6 +41,8 @@ def tagger(ignored=None):
     ("kind", "y", "activation", "expected"),
     [
         ("classification", CLASSES, "softmax", [0.25, 0.25, 0.5]),
+        ("classification", CLASSES, "sigmoid", [0.25, 0.25, 0.5]),
+        ("regression", AMOUNTS / 10, "sigmoid", [0.3]),
         ("classification", CLASSES, None, np.log([0.25, 0.25, 0.5])),
         ("classification", np.int32([0, 1, 1, 1]), "sigmoid", [0.75]),
         ("multilabel", np.float32([[1, 1], [0, 1], [0, 1], [0, 0]]), "sigmoid", [0.25, 0.75]),
@@ -84,6 +86,7 @@ def test_a_model_that_would_give_another_constant_is_refused(keras):
     classes = task_of("classification", 3), X, CLASSES
     for model, data in [
         (lambda: keras.Sequential([layers.Dense(1, "tanh")]), amounts),
+        (lambda: keras.Sequential([layers.Dense(1, "sigmoid")]), amounts),  # It cannot reach 3.
         (lambda: keras.Sequential([layers.Dense(1), layers.Rescaling(10)]), amounts),
         (lambda: keras.Sequential([layers.Dense(3, "relu")]), classes),
         (lambda: HeadFirst(), classes),
