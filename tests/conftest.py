@@ -30,6 +30,19 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Keeps the tests of algorithms on one worker, where they share their compiled code."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class AlgorithmsTogether(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            folder = "tests/algorithms/"
+            return folder if nodeid.startswith(folder) else super()._split_scope(nodeid)
+
+    return AlgorithmsTogether(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def is_wanted(item):
     def needs(name):
         return name in item.fixturenames or item.get_closest_marker(name)

@@ -82,6 +82,7 @@ def test_quantization_leaves_constant_and_tiny_tensors_exact():
     assert bits(Quantization(4).prepare(None, update, np.random.default_rng(0))[0]) == bits(update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "down", "up"),
     [

@@ -80,6 +80,7 @@ def test_schedules_reach_both_sides(make_process, clients):
     assert (metrics["client_learning_rate"], metrics["server_learning_rate"]) == (0.1, 0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clip", [None, 0.5])
 def test_fedsgd(make_process, clients, clip):
     process = make_process(algorithm="fedsgd", server_learning_rate=0.5, client_clip_norm=clip)
@@ -131,6 +132,7 @@ def test_scaffold_keeps_its_controls_once_the_rate_is_zero(make_process, clients
     assert problem.bits(second.algorithm_state) == problem.bits(first.algorithm_state)
 
 
+@pytest.mark.slow
 def test_mime_lite(make_process, clients):
     process = make_process(algorithm="mime_lite", optimizer_arguments=("client_sgd_momentum=0.5",))
     w = vector(process.initialize())
@@ -143,6 +145,7 @@ def test_mime_lite(make_process, clients):
     assert_reaches(train(process, clients, 3)[0], w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("momentum", "nesterov"), [(0.9, False), (0.9, True), (0.0, False)])
 def test_flars(make_process, clients, momentum, nesterov):
     process = make_process(

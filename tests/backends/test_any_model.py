@@ -117,8 +117,8 @@ def bfloat16(keras):
         kernel_read_by_an_activation,
         rows_mixed_by_an_operation,
         gru,
-        small_patches_and_many_channels,
-        bfloat16,
+        pytest.param(small_patches_and_many_channels, marks=pytest.mark.slow),
+        pytest.param(bfloat16, marks=pytest.mark.slow),
     ],
 )
 def test_trains_as_keras_does(keras, build):

@@ -47,7 +47,7 @@ def numpy_client(weights, client, batch_size, epochs):
 
 
 # 130 inputs are enough for the first layer's steps to be taken a group at a time.
-@pytest.mark.parametrize("inputs", [6, 130])
+@pytest.mark.parametrize("inputs", [6, pytest.param(130, marks=pytest.mark.slow)])
 def test_a_round_of_unequal_clients_with_ragged_batches_matches_numpy(inputs):
     clients = make_clients([1, 5, 11, 23, 173], (inputs,))
     with open_engine(functools.partial(two_layers, inputs), batch_size=5, epochs=2) as engine:

@@ -12,6 +12,7 @@ from tests.support import BACKEND
 X = np.float32([[40.0], [60.0], [80.0]])  # With the kernels below, each is as wrong as it is large.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [3, 4], ids=["whole", "padded"])
 @pytest.mark.parametrize(
     ("activation", "loss", "kernel", "y", "gradient"),

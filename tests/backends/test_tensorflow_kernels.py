@@ -59,6 +59,7 @@ def has_stock_loop(operations):
 MASK = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 0, 1], [1, 1, 1, 1], [0, 0, 0, 0]], bool)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(
     ("kind", "masked", "options", "is_fast"),
