@@ -32,7 +32,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """Keeps the tests of algorithms on one worker, where they share their compiled code."""
+    """Keeps TensorFlow's tests of algorithms on one worker, where they share compiled code."""
+    if BACKEND == "jax" or config.getvalue("dist") != "loadfile":
+        return None
     from xdist.scheduler import LoadFileScheduling
 
     class AlgorithmsTogether(LoadFileScheduling):
@@ -40,7 +42,7 @@ def pytest_xdist_make_scheduler(config, log):
             folder = "tests/algorithms/"
             return folder if nodeid.startswith(folder) else super()._split_scope(nodeid)
 
-    return AlgorithmsTogether(config, log) if config.getvalue("dist") == "loadfile" else None
+    return AlgorithmsTogether(config, log)
 
 
 def is_wanted(item):
